@@ -5,10 +5,11 @@ LOOK ?= light
 PORT ?= 8000
 WORKERS ?= 2
 SEED ?= 1
+SEEDS ?= 20
 WORK ?= work
 OUT ?= _build/class-$(SEED)
 
-.PHONY: book site read page try lab copies edit students test check lint
+.PHONY: book site read page try lab copies edit students mark sweep study test check lint
 .PRECIOUS: .venv/.%
 
 book: .venv/.book  # render the book into _build/html
@@ -37,6 +38,15 @@ edit: .venv/.lab  # for authors: open the chapters' source, solutions and all, i
 
 students: .venv/.book  # student copies and their answer key: make students SEED=7 [P=arbitration]
 	$(BIN)/python book/glue/students.py $(P) --seed $(SEED) --out "$(OUT)"
+
+mark: .venv/.book  # a table of marks for a folder of returned notebooks: make mark IN=returned SEED=7
+	$(BIN)/python book/glue/mark.py "$(IN)" --seed $(SEED) $(ARGS)
+
+sweep: .venv/.book  # every chapter at its ranges' ends and on many seeds: make sweep [P=arbitration]
+	$(BIN)/python book/glue/sweep.py $(P) --seeds $(SEEDS) $(ARGS)
+
+study: .venv/.book  # measure the answer's sizes again, and rewrite their tables in data/
+	$(BIN)/python benchmarks/study.py $(ARGS)
 
 test: .venv/.test  # the quick tests
 	$(BIN)/pytest -m "not slow" $(ARGS)

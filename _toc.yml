@@ -25,6 +25,7 @@ parts:
     chapters:
       - file: notebooks/gaps-and-reordering
       - file: notebooks/recovery
+      - file: notebooks/inside-a-fast-handler
       - file: notebooks/fan-out
       - file: notebooks/conflation
       - file: notebooks/reconnect-storms
@@ -32,6 +33,7 @@ parts:
     numbered: 1
     chapters:
       - file: notebooks/tutorial
+      - file: notebooks/the-study-on-one-page
       - file: notebooks/build-the-capture
       - file: notebooks/build-the-handler
       - file: notebooks/weekend-problem
