@@ -93,6 +93,15 @@ def test_a_long_array_of_records_is_cut_to_the_rows_that_fail_and_shown_as_a_tab
     ]
 
 
+def test_generated_cases_refuse_an_answer_that_knows_only_the_written_ones():
+    def make():
+        return teach.function(max, [([1, 2],)], lambda rng: (rng.integers(9, size=3).tolist(),))
+
+    check = pickle.loads(pickle.dumps(make()))
+    assert check(max) and not check(lambda xs: 2) and not check(lambda xs: xs[-1])
+    assert check == make()
+
+
 def test_an_error_inside_a_library_is_shown_at_the_learners_line():
     def middle(xs):
         return np.percentile(xs, 500)

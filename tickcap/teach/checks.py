@@ -18,6 +18,7 @@ import numpy as np
 
 from tickcap.teach.words import FEW, spell
 
+GENERATED = 200  # cases: enough to meet a fault that shows once in thirty, 999 times in 1,000
 SLIPS = {8: "bits and bytes", 60: "seconds and minutes", 100: "a fraction and a percentage"}
 SLIPS |= {1000**power: "two units" for power in (1, 2, 3)}
 
@@ -108,8 +109,16 @@ class FunctionCheck:
         return Verdict(None)
 
 
-def function(reference: Callable[..., Any], cases: Iterable[tuple]) -> FunctionCheck:
-    """A check that a function agrees with `reference` on each tuple of arguments."""
+def function(
+    reference: Callable[..., Any],
+    cases: Iterable[tuple],
+    generate: Callable[[np.random.Generator], tuple] | None = None,
+) -> FunctionCheck:
+    """A check that a function agrees with `reference` on each tuple of arguments.
+
+    `generate(rng)` makes one more tuple, and is called 200 times with a seeded generator. Keep its
+    cases small: all are solved here and now, and travel with the check to the reader's browser.
+    """
 
     def solved(arguments: tuple) -> Case:
         return Case(copy.deepcopy(arguments), _plain(reference(*copy.deepcopy(arguments))))
@@ -122,8 +131,10 @@ def function(reference: Callable[..., Any], cases: Iterable[tuple]) -> FunctionC
             with suppress(Exception), np.errstate(all="raise"):  # too short to have an answer
                 yield solved(tuple(cut))
 
-    ordered = sorted(cases, key=lambda arguments: sum(len(spell(x)) for x in arguments))
-    return FunctionCheck([solved(each)._replace(shorter=(*starts(each),)) for each in ordered])
+    rng = np.random.default_rng(0)
+    made = [solved(each)._replace(shorter=(*starts(each),)) for each in cases]
+    made += [solved(generate(rng)) for _ in range(GENERATED)] if generate else []
+    return FunctionCheck(sorted(made, key=lambda case: len(spell(case.arguments))))
 
 
 def _fault(attempt: Callable[..., Any], case: Case) -> str | None:
