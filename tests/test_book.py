@@ -73,16 +73,6 @@ def test_the_book_has_eighty_exercises():
     assert sum(source(name).read_text().count("{exercise") for name in CHAPTERS) >= 80
 
 
-@pytest.mark.parametrize("name", CHAPTERS)
-def test_a_chapter_asserts_its_claims_at_its_own_defaults(name):
-    notebook = plain.read(source(name))
-    code = ast.parse("\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code"))
-    calls = [node for node in ast.walk(code) if isinstance(node, ast.Call)]
-    conditions = [call.args[0] for call in calls if ast.unparse(call.func) == "teach.claims"]
-    assert conditions and "seed" in parameters(notebook)
-    assert all(eval(ast.unparse(condition), parameters(notebook)) for condition in conditions)
-
-
 def quizzes():
     """Each quiz of the book, as its questions. A computed number counts as four characters."""
 

@@ -107,10 +107,3 @@ def test_an_error_inside_a_library_is_shown_at_the_learners_line():
         return np.percentile(xs, 500)
 
     assert "at `return np.percentile(xs, 500)`" in str(teach.function(max, [([1],)])(middle))
-
-
-def test_a_false_claim_fails_only_at_the_default_parameters(capsys):
-    with pytest.raises(AssertionError, match="B wins"):
-        teach.claims(True)(False, "B wins")
-    teach.claims(False)(False, "B wins")
-    assert "no longer true that B wins" in capsys.readouterr().out

@@ -14,6 +14,7 @@ import copies
 import nbformat
 import plain
 import pytest
+import sweep
 from kernel import execute
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -98,22 +99,36 @@ def solutions_without_their_answer(ran):
                 yield f"{cell.metadata.exercise} never says {answer}"
 
 
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_parameter_has_a_range_and_no_claim_is_let_off(name):
+    values, allowed = parameters(plain.read(SOURCES[name])), sweep.ranges(SOURCES[name])
+    assert {"seed", *values} - {"files", "date"} <= set(allowed)
+    exec("teach.ranges(**allowed)", values | {"teach": teach, "allowed": allowed})
+    assert set(re.findall(r"teach\.claims\((.*)\)", SOURCES[name].read_text())) <= {"", "not files"}
+
+
 @slow
 @pytest.mark.parametrize("name", SOURCES)
-def test_a_chapter_its_key_and_its_student_copy_hold_under_other_parameters(name, monkeypatch):
+def test_a_chapter_is_true_at_a_mixture_of_its_ranges_ends(name, tmp_path):
+    command = [sys.executable, ROOT / "book/glue/sweep.py", name, "--out", tmp_path]
+    subprocess.run([*command, "--no-ends", "--seeds", "0", "--mixtures", "1"], check=True)
+
+
+@slow
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_chapters_key_and_its_student_copy_run_at_another_seed(name, monkeypatch):
     def alone(notebook):
         notebook.cells.insert(0, only_the_package())
         execute(notebook).cells.pop(0)
         return notebook
 
     monkeypatch.setattr(copies, "execute", alone)
-    old = parameters(plain.read(SOURCES[name]))
-    loss, minutes = old.get("loss", 0) * 3, old.get("minutes", 0) * 0.4
-    ran = copies.run(SOURCES[name], seed=7, loss=loss, minutes=minutes)
+    lengths = sweep.ranges(SOURCES[name]).get("minutes")
+    shortest = {"minutes": min(sweep.ends(lengths))} if lengths else {}
+    ran = copies.run(SOURCES[name], seed=7, **shortest)
     assert parameters(ran)["seed"] == 7
     outputs = [output for cell in ran.cells for output in cell.get("outputs", [])]
     assert not [output.text for output in outputs if output.get("name") == "stderr"]
-    assert not re.findall(r".*\b(?:nan|inf)\b.*", printed(tagged(ran, "prose")))
 
     student = copies.for_a_class(ran)
     nbformat.validate(student)

@@ -53,7 +53,7 @@ def test_labels_of_lines_that_end_together_do_not_overlap():
 
 
 def test_source_shows_the_lines_asked_for():
-    listing = teach.source(teach.claims, "def claim(holds", "raise Assert")["text/markdown"]
+    listing = teach.source(teach.claims, "def claim(holds", "raise ")["text/markdown"]
     assert [line.split()[0] for line in listing.splitlines()] == [
         "```python",
         "def",

@@ -1,4 +1,4 @@
-"""Checks of a learner's answers, and of a chapter's own claims.
+"""Checks of a learner's answers.
 
 A check prints what is wrong with an answer, never the right one. `...` stands for "not tried yet".
 It is made of data alone, so that the book's site can take it to the reader's browser.
@@ -212,15 +212,3 @@ def same(got: Any, want: Any) -> bool:
     if isinstance(got, numbers.Real) and isinstance(want, float):
         return math.isclose(got, want, rel_tol=1e-6) or (math.isnan(got) and math.isnan(want))
     return (got == want) is True
-
-
-def claims(at_defaults: bool) -> Callable[[Any, str], None]:
-    """`claim(holds, words)`: an assertion at the default parameters, and a remark at any others."""
-
-    def claim(holds: Any, words: str) -> None:
-        if not holds and at_defaults:
-            raise AssertionError(f"the chapter says that {words}, and it is not so")
-        if not holds:
-            print(f"With your parameters it is no longer true that {words}.")
-
-    return claim

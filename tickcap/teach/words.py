@@ -1,5 +1,7 @@
-"""Values as a learner is shown them: whole where they are small, and records as a table."""
+"""What keeps a chapter's words true at any parameters, and values as a learner is shown them."""
 
+import inspect
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
@@ -8,7 +10,61 @@ import numpy as np
 FEW = 8  # rows of a table; a list may have twice as many items, and bytes eight times
 
 
+class ChapterError(ValueError):
+    """A chapter cannot go on. Jupyter shows the message alone, in place of a traceback."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+def ranges(**allowed: tuple[float, float] | list[Any]) -> None:
+    """Refuse any of the notebook's parameters that lies outside what its prose is written for.
+
+    A tuple is an inclusive range, of integers if both ends are. A list gives the choices, and one
+    of them may be a range.
+    """
+    variables = inspect.stack(0)[1].frame.f_globals
+    for name, rule in allowed.items():
+        value, wanted = variables[name], []
+        for choice in rule if isinstance(rule, list) else [rule]:
+            if isinstance(choice, tuple):
+                whole = all(isinstance(end, int) for end in choice)
+                kind = int | np.integer if whole else int | float | np.number
+                fits = isinstance(value, kind) and choice[0] <= value <= choice[1]
+                wanted.append("a {}number from {:_} to {:_}".format("whole " * whole, *choice))
+            else:
+                fits = value == choice
+                wanted.append(repr(choice))
+            if fits:
+                break
+        else:
+            raise ChapterError(f"Set {name} to {' or '.join(wanted)}, not {value!r}.")
+
+
+def claims(tested: bool = True) -> Callable[[Any, str], None]:
+    """`claim(holds, words)` asserts a sentence. With a reader's own capture, pass `not files`."""
+
+    def claim(holds: Any, words: str) -> None:
+        if tested and not holds:
+            raise ChapterError(f"The chapter says that {words}, but this run does not bear it out.")
+
+    return claim
+
+
+def count(number: float, noun: str, plural: str = "") -> str:
+    """A number and its noun: "no gaps", "1 gap", "2.5 years", "1,200 copies"."""
+    nouns = noun if number == 1 else plural or f"{noun}s"
+    return f"{number:,.12g} {nouns}" if number else f"no {nouns}"
+
+
+def share(part: float) -> str:
+    """A percentage that is never rounded to none or all: "0.0031%", "4.2%", "42%", "99.970%"."""
+    nearest = min(abs(part), abs(1 - part)) or 1
+    return f"{part:.{max(0, -int(np.floor(np.log10(nearest))) - 1)}%}"
+
+
 def spell(value: Any) -> str:
+    """A value in full if it is small, its start if not, and records as a table."""
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
         return _table(np.atleast_1d(value))
     if isinstance(value, np.ndarray | np.generic):
