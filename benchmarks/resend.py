@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import tickcap as tc
-from tickcap.sim.network import PCAP_HEADER, Datagrams, as_pcap
+from tickcap.sim.network import PCAP_HEADER, Datagrams, as_pcap, one_at_a_time
 from tickcap.wire import miax, pillar
 
 MAPPINGS = ("listed", "dealt", "shuffled")  # ways to give MIAX's numbered products a name
@@ -79,6 +79,7 @@ def as_opra(path: str | Path, folder: str | Path, mapping: str = "listed") -> li
     for line, file in enumerate(paths):
         delays = LINES_NS[line] + dice.exponential(JITTER_NS, len(sent)).astype("int64")
         packets = Datagrams(data, size.cumsum() - size, size, np.maximum.accumulate(sent + delays))
+        one_at_a_time(packets)
         file.write_bytes(PCAP_HEADER + as_pcap(packets, line).tobytes())
     return paths
 

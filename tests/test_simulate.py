@@ -271,7 +271,7 @@ def test_writing_replaces_nothing_and_an_interruption_leaves_nothing(tmp_path):
         (lambda: tc.simulate(seed=1.5), "seed must be a whole number"),
         (lambda: tc.simulate(instruments=70_000), "from 1 to 20,000"),
         (lambda: tc.simulate(rate=-1), "rate must be"),
-        (lambda: tc.simulate(600, rate=1e7), "10 billion"),
+        (lambda: tc.simulate(600, rate=1e7), "10,000,000,000"),
         (lambda: tc.simulate(rate=1e5).lines, "too many to keep in memory"),
         (lambda: tc.simulate(heartbeat_ns=10**6, minutes=60), "heartbeat_ns"),
         (lambda: tc.simulate(date="28/09/2026"), "YYYY-MM-DD"),

@@ -97,6 +97,17 @@ def test_a_line_delivers_what_was_sent_and_not_lost(session):
     assert session.lost[:, 1].mean() > 0.03  # its outage
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_line_carries_one_packet_at_a_time(seed):
+    rng = np.random.default_rng(seed)
+    line = tc.Line(jitter_ns=seed * 3_000, duplicates=0.05, reorder=rng.choice([0, 0.1]))
+    rate = rng.integers(10**6, 10**7)  # 70,000 messages are two slices
+    session = tc.simulate(70_000 / rate / 60, seed, feed="options", rate=rate, lines=[line])
+    times, sizes = np.array([(t, len(block)) for t, *_, block in datagrams(session.lines[0])]).T
+    spare_ns = np.diff(times) - 0.8 * (sizes[:-1] + 66)  # at 10 gigabits a second
+    assert -1 < spare_ns.min() < 1 < spare_ns.max()
+
+
 def test_the_fields_that_are_noise_in_real_blocks_are_noise_here(session):
     rows = session.consolidated
     transactions = np.unique(rows["transaction"])

@@ -15,6 +15,7 @@ from tickcap.errors import TickcapError
 from tickcap.sim.dice import ONE, Dice
 from tickcap.sim.exchange import Outgoing
 from tickcap.support.jit import append_bytes, kernel
+from tickcap.support.ranges import Range, within
 from tickcap.wire.framing import END_OF_SESSION
 from tickcap.wire.udp import word_sum
 
@@ -23,12 +24,13 @@ SENT = np.dtype([("time", "i8"), ("seq", "u8"), ("count", "u2")])
 """A packet as it left: when (ns since the epoch), and the two numbers in its header."""
 PCAP_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 65_535, 1)  # nanoseconds, Ethernet
 
+_MOLD_HEADER = 20  # bytes: the session's name, the first number and the count
+_WIRE_GBITS = 10  # in the real minute of MIAX, packets that came back to back show this speed
+_WIRE_EXTRA = 66  # bytes around a payload: UDP, IPv4, Ethernet with its FCS, preamble and gap
 
-def check(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:
-    number = isinstance(value, int | float | np.integer | np.floating)
-    if not (number and low <= value <= high and not (whole and value % 1)):
-        noun = "whole number" if whole else "number"
-        raise TickcapError(f"{name} must be a {noun} from {low:,} to {high:,}, not {value!r}")
+_CHANCES = ("loss", "burst_enter", "burst_leave", "burst_loss", "duplicates", "reorder")
+_RANGES = dict.fromkeys(_CHANCES, Range(0, 1))
+_RANGES |= dict.fromkeys(("delay_ns", "jitter_ns", "reorder_ns"), Range(0, 10**10, int))
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,12 @@ class Line:
     outages_ns: tuple[tuple[int, int], ...] = ()  # silences, each (start, end) after the open
 
     def __post_init__(self) -> None:
-        for name in ("loss", "burst_enter", "burst_leave", "burst_loss", "duplicates", "reorder"):
-            check(name, getattr(self, name), 0, 1)
-        for name in ("delay_ns", "jitter_ns", "reorder_ns"):
-            check(name, getattr(self, name), 0, 10**10, whole=True)
+        within(_RANGES, vars(self))
         for outage in self.outages_ns if np.iterable(self.outages_ns) else [None]:
             if np.shape(outage) != (2,):
                 raise TickcapError("outages_ns must be a list of (start, end) pairs")
-            check("an outage's start", outage[0], 0, 10**14)
-            check("an outage's end", outage[1], outage[0], 10**14)
+            start = Range(0, 10**14).check("an outage's start", outage[0])
+            Range(start, 10**14).check("an outage's end", outage[1])
 
     @classmethod
     def perfect(
@@ -96,6 +95,7 @@ class Datagrams(NamedTuple):
 def _join(
     heads: np.ndarray, width: int, data: np.ndarray, start: Any, size: Any, out: np.ndarray
 ) -> None:
+    """Write each of `heads`, which are `width` bytes long, and then its packet."""
     at = 0
     for i in range(len(start)):
         append_bytes(out, at, heads, i * width, width)
@@ -123,7 +123,7 @@ class Sender:
 
     def send(self, messages: Outgoing) -> tuple[np.ndarray, Datagrams]:
         opens = np.zeros(len(messages.ts), bool)
-        batch(messages.edges, messages.ts, self.packing_ns, MAX_PAYLOAD - 20, opens)
+        batch(messages.edges, messages.ts, self.packing_ns, MAX_PAYLOAD - _MOLD_HEADER, opens)
         first = np.flatnonzero(opens).astype(np.int64)
         time = messages.ts[first] + self.packing_ns
         time[:-1] = np.minimum(time[:-1], messages.ts[first[1:]])  # a full packet does not wait
@@ -132,6 +132,7 @@ class Sender:
         # Each packet follows as many heartbeats as fit in the silence before it.
         before = np.concatenate([[self.last_ns or time[0]], time[:-1]])
         beats = np.maximum(time - before - 1, 0) // self.heartbeat_ns
+        # `of` is the packet that each one sent belongs to, and `nth` its place among that one's.
         of = np.repeat(np.arange(len(first)), beats.astype(np.intp) + 1)
         nth = np.arange(len(of)) - (np.cumsum(beats + 1) - beats - 1)[of]
         is_beat = nth < beats[of]
@@ -206,6 +207,17 @@ class Transit:
         return every.pick(order[:arrived])
 
 
+def one_at_a_time(packets: Datagrams, free_ns: int = 0) -> int:
+    """Delay each packet until the one before has left the wire, which is busy until `free_ns`.
+
+    No two then share a receive time. Returns the moment at which the wire is free again.
+    """
+    busy_ns = np.concatenate([[0], np.cumsum(8 * (packets.size + _WIRE_EXTRA) // _WIRE_GBITS)])
+    idle_ns = np.maximum.accumulate(np.concatenate([[free_ns], packets.time - busy_ns[:-1]]))
+    packets.time[:] = idle_ns[1:] + busy_ns[:-1]
+    return int(idle_ns[-1] + busy_ns[-1])
+
+
 def as_rec(packets: Datagrams) -> np.ndarray:
     return packets.behind((">i8", packets.time), (">u4", packets.size)).data
 
@@ -223,6 +235,8 @@ def as_pcap(packets: Datagrams, line: int, to: tuple[Any, Any] | None = None) ->
     """
     source, (group, port) = 0xC0000201 + line, to or (0xE9FC0001 + line, 26_400 + line)
     udp, ip, frame = packets.size + 8, packets.size + 28, packets.size + 42
+    # 17 is UDP's protocol number. 0x4500 opens an IPv4 header, 0x4000 forbids fragments, and
+    # 0x4011 is 64 hops to live and that 17 again. A checksum is minus a sum of such words.
     udp_sum = source + group + 17 + 2 * udp + 2 * port
     _sum_words(packets.data, packets.start, packets.size, udp_sum)
     ip_sum = 0x4500 + ip + 0x4000 + 0x4011 + source + group

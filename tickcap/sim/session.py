@@ -21,15 +21,42 @@ from tickcap.errors import TickcapError
 from tickcap.sim import exchange, network, options
 from tickcap.sim.consolidator import Consolidator
 from tickcap.sim.dice import Dice
-from tickcap.sim.network import Datagrams, Line, check
+from tickcap.sim.network import Datagrams, Line
 from tickcap.support.files import drafting
+from tickcap.support.ranges import Range, within
 from tickcap.support.threads import ahead
 from tickcap.wire.capture import Capture
 
 MAX_IN_MEMORY = 30_000_000  # messages times files; about 2 GB
 
+_STOCK_RANGES = {
+    "minutes": Range(0.0001, 630, advice="the day ends at 20:00, so for more messages raise rate"),
+    "seed": Range(0, 2**64 - 1, int),
+    "instruments": Range(1, 20_000, int),
+    "rate": Range(0, 10_000_000),
+    "shared_loss": Range(0, 1),
+    "packing_ns": Range(0, 10**9, int),
+    "heartbeat_ns": Range(10**6, 10**14, int),
+    "the date's year": Range(2000, 2099),
+    "the number of lines": Range(1, 26),  # each is named by a letter
+    # The next three keep a session's time and memory within reason.
+    "the number of messages": Range(1, 10**10, advice="lower rate or minutes"),
+    "the number of heartbeats": Range(0, 10**6, advice="raise heartbeat_ns"),
+    "the packets held up at once": Range(0, 10**6, advice="lower rate or the lines' delays"),
+}
+_OPTIONS_RANGES = _STOCK_RANGES | {
+    "exchanges": Range(1, len(options.PARTICIPANTS), int),
+    "channels": Range(1, 96, int),
+    "instruments": Range(1, 5_000, int),  # these list 1.4 million series, as OPRA does
+    "the date's year": Range(2000, 2097),  # an expiry's year has two digits
+    "the number of lines": Range(1, 2),
+    "the number of messages": Range(1, 4 * 10**9),  # a channel's numbers have 32 bits
+}
+
 
 class _Delivery(NamedTuple):
+    """One slice of a session, as `Session` describes each of these, and what each line brought."""
+
     truth: np.ndarray
     packets: np.ndarray
     sent: Datagrams
@@ -41,18 +68,31 @@ class _Delivery(NamedTuple):
 class Session:
     """What `simulate` returns. The same parameters give the same bytes on every machine."""
 
-    minutes: float
-    seed: int
-    instruments: int
-    rate: float
     routes: tuple[Line, ...]
-    shared_loss: float
-    packing_ns: int
-    heartbeat_ns: int
     date: datetime.date
+    minutes: float = 10
+    seed: int = 1
+    instruments: int = 2
+    rate: float = 431
+    shared_loss: float = 0
+    packing_ns: int = 0
+    heartbeat_ns: int = 10**9
 
     _formats: ClassVar[tuple[str, ...]] = ("rec", "pcap")  # the first is the usual one
     _truth: ClassVar[str] = "truth.itch"
+    _delay_ns: ClassVar[int] = Line.delay_ns  # of the usual line A
+    _ranges: ClassVar[dict[str, Range]] = _STOCK_RANGES
+
+    def __post_init__(self) -> None:
+        late_ns = sum(10 * line.jitter_ns + line.reorder * line.reorder_ns for line in self.routes)
+        totals = {
+            "the date's year": self.date.year,
+            "the number of lines": len(self.routes),
+            "the number of messages": self.messages,
+            "the number of heartbeats": round(self.minutes * 60e9 / self.heartbeat_ns),
+            "the packets held up at once": round(self.rate * late_ns / 1e9),
+        }
+        within(self._ranges, totals)
 
     @property
     def name(self) -> str:
@@ -124,6 +164,7 @@ class Session:
 
     @cached_property
     def _kept(self) -> tuple[list[Capture], np.ndarray, np.ndarray]:
+        """The files of the truth, of what was sent and of each line; `packets`; and `lost`."""
         self._check_memory()
         format = self._formats[0]
         names = [self._truth, f"sent.{format}", *self._names(format)]
@@ -141,11 +182,9 @@ class Session:
         return files, np.concatenate(packets), np.concatenate(lost)
 
     def _check_memory(self) -> None:
-        if self.messages * (len(self.routes) + 2) > MAX_IN_MEMORY:
-            raise TickcapError(
-                f"{self.messages:,} messages are too many to keep in memory; "
-                "use session.write(folder) and read the files"
-            )
+        most = MAX_IN_MEMORY // (len(self.routes) + 2)
+        advice = "that is too many to keep in memory, so use session.write(folder)"
+        Range(0, most, advice=advice).check("the number of messages", self.messages)
 
     def _outgoing(self) -> Iterator[tuple[np.ndarray, np.ndarray, Datagrams, bool]]:
         """Each slice's truth, its packets' numbers and bytes, and whether it is the last."""
@@ -173,11 +212,22 @@ class Session:
 class OptionsSession(Session):
     """What `simulate(feed="options")` returns. Its captures are pcaps, the truth included."""
 
-    exchanges: int
-    channels: int
+    minutes: float = 0.25
+    instruments: int = 8
+    rate: float = 40_000
+    packing_ns: int = 2_500  # gives about as many messages to a block as a real capture had
+    exchanges: int = 18
+    channels: int = 4
 
     _formats = ("pcap",)
     _truth = "truth.pcap"
+    _delay_ns = 206_000  # as in real captures
+    _ranges = _OPTIONS_RANGES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        beats = round(self.minutes * 60e9 / self.heartbeat_ns) * self.channels
+        Range(0, 4 * 10**6, advice="raise heartbeat_ns").check("all channels' heartbeats", beats)
 
     @property
     def messages(self) -> int:
@@ -197,11 +247,15 @@ class OptionsSession(Session):
         rows["channel"] += 1
         return rows[np.argsort(rows["channel"], kind="stable")]
 
-    def _consolidate(self) -> Iterator[tuple[np.ndarray, np.ndarray, Datagrams, bool]]:
+    def quoted(self) -> Iterator[np.ndarray]:
+        """Slices of the exchanges' messages. A subclass may alter them, to test an assumption."""
         exchanges = options.Exchanges(self.seed, self.series, self.exchanges)
+        return exchanges.run(self.open_ns, round(self.minutes * 60e9), self.messages)
+
+    def _consolidate(self) -> Iterator[tuple[np.ndarray, np.ndarray, Datagrams, bool]]:
         consolidator = Consolidator(self.series, self.exchanges, self.channels, self.packing_ns)
         beat_ns, length_ns = self.open_ns + self.heartbeat_ns, round(self.minutes * 60e9)
-        for n, rows in enumerate(exchanges.run(self.open_ns, length_ns, self.messages)):
+        for n, rows in enumerate(self.quoted()):
             beats_ns = np.array(range(beat_ns, rows["time"][-1], self.heartbeat_ns), np.int64)
             beat_ns += len(beats_ns) * self.heartbeat_ns
             yield *consolidator.send(Dice(self.seed, "blocks", n), rows, beats_ns), False
@@ -214,6 +268,13 @@ class OptionsSession(Session):
             sent = blocks.behind(("u1", packets["channel"]))  # its address, for the journey
             yield self._frame(sent, 0, "pcap"), packets, sent, last
 
+    def _slices(self) -> Iterator[_Delivery]:
+        """Blocks often come faster than a line's jitter, so they must queue for its wire."""
+        free_ns = [0] * len(self.routes)
+        for part in super()._slices():
+            free_ns = list(map(network.one_at_a_time, part.arrived, free_ns))
+            yield part
+
     def _frame(self, packets: Datagrams, line: int, format: str) -> np.ndarray:
         """OPRA's channel n goes to 224.0.204.n on line A and to 224.0.206.n on line B."""
         channel = packets.data[packets.start].astype(np.int64)
@@ -225,24 +286,28 @@ def _opening(name: str) -> bytes:
     return network.PCAP_HEADER if name.endswith(".pcap") else b""
 
 
-_DEFAULTS = {  # minutes, instruments, rate, packing_ns, and line A's delay_ns
-    "stocks": (10, 2, 431, 0, 20_000),
-    "options": (0.25, 8, 40_000, 2_500, 206_000),
-}
+_FEEDS: dict[str, type[Session]] = {"stocks": Session, "options": OptionsSession}
+
+
+def _usual_lines(minutes: float, delay_ns: int) -> list[Line]:
+    """As in the published study: B is 1.5 µs longer, and silent for 5 s from 30% of the way."""
+    start = round(minutes * 18e9)
+    outage = (start, start + min(5 * 10**9, start // 3))
+    return [Line(delay_ns=delay_ns), Line(delay_ns=delay_ns + 1_500, outages_ns=(outage,))]
 
 
 def simulate(
     minutes: float | None = None,
-    seed: int = 1,
+    seed: int = Session.seed,
     instruments: int | None = None,
     *,
     feed: str = "stocks",
     rate: float | None = None,
     lines: Sequence[Line] | None = None,
     loss: float | None = None,
-    shared_loss: float = 0,
+    shared_loss: float = Session.shared_loss,
     packing_ns: int | None = None,
-    heartbeat_ns: int = 10**9,
+    heartbeat_ns: int = Session.heartbeat_ns,
     date: str | datetime.date = "2026-09-28",
     exchanges: int | None = None,
     channels: int | None = None,
@@ -259,57 +324,20 @@ def simulate(
     second. The feed `"options"` is OPRA: by default 15 seconds of 8 underlyings at 40,000, from
     18 `exchanges` on 4 `channels`.
     """
-    if feed not in _DEFAULTS:
+    given = {name: value for name, value in locals().items() if value is not None}
+    if feed not in _FEEDS:
         raise TickcapError(f"feed must be stocks or options, not {feed!r}")
-    usual_minutes, usual_instruments, usual_rate, usual_packing_ns, delay_ns = _DEFAULTS[feed]
-    minutes = usual_minutes if minutes is None else minutes
-    instruments = usual_instruments if instruments is None else instruments
-    rate = usual_rate if rate is None else rate
-    packing_ns = usual_packing_ns if packing_ns is None else packing_ns
-    if isinstance(minutes, int | float) and minutes > 630:
-        raise TickcapError("minutes must be at most 630 (to 20:00); for more messages, raise rate")
-    check("minutes", minutes, 0.0001, 630)
-    check("seed", seed, 0, 2**64 - 1, whole=True)
-    check("instruments", instruments, 1, 20_000, whole=True)
-    check("rate", rate, 0, 10_000_000)
-    check("shared_loss", shared_loss, 0, 1)
-    check("packing_ns", packing_ns, 0, 10**9, whole=True)
-    check("heartbeat_ns", heartbeat_ns, 10**6, 10**14, whole=True)
-    if rate * minutes * 60 > 10**10:
-        raise TickcapError("rate times length must be at most 10 billion messages")
-    if minutes * 60e9 > heartbeat_ns * 10**6:
-        raise TickcapError("heartbeat_ns must be at least a millionth of the session's length")
+    if feed == "stocks" and (exchanges, channels) != (None, None):
+        raise TickcapError("exchanges and channels belong to the options feed")
     try:
         day = datetime.date.fromisoformat(str(date))
     except ValueError:
         raise TickcapError(f"date must be a day written as YYYY-MM-DD, not {date!r}") from None
-    if not 2000 <= day.year <= 2099:
-        raise TickcapError(f"date must be in the years 2000 to 2099, not {day}")
-
+    kind = _FEEDS[feed]
+    numbers = within(kind._ranges, given)
     if lines is None:
-        start = round(minutes * 18e9)
-        outage = (start, start + min(5 * 10**9, start // 3))
-        lines = [Line(delay_ns=delay_ns), Line(delay_ns=delay_ns + 1_500, outages_ns=(outage,))]
+        lines = _usual_lines(numbers.get("minutes", kind.minutes), kind._delay_ns)
     if not (isinstance(lines, Sequence) and all(isinstance(line, Line) for line in lines)):
         raise TickcapError("lines must be a list of tc.Line")
-    check("the number of lines", len(lines), 1, 26)
     routes = tuple(line if loss is None else replace(line, loss=loss) for line in lines)
-    if rate * sum(10 * r.jitter_ns + r.reorder * r.reorder_ns for r in routes) > 10**15:
-        raise TickcapError("over a million packets would be held up at once; lower rate or delays")
-    market = float(minutes), int(seed), int(instruments), float(rate)
-    common = *market, routes, shared_loss, int(packing_ns), int(heartbeat_ns), day
-    if feed == "stocks":
-        if (exchanges, channels) != (None, None):
-            raise TickcapError("exchanges and channels belong to the options feed")
-        return Session(*common)
-    exchanges = 18 if exchanges is None else exchanges
-    channels = 4 if channels is None else channels
-    check("exchanges", exchanges, 1, len(options.PARTICIPANTS), whole=True)
-    check("channels", channels, 1, 96, whole=True)
-    check("instruments", instruments, 1, 5_000, whole=True)
-    check("the number of lines", len(lines), 1, 2)
-    check("the number of messages", round(rate * minutes * 60), 1, 4 * 10**9)
-    check("the date's year", day.year, 2000, 2097)  # an expiry's year has two digits
-    if minutes * 60e9 * channels > heartbeat_ns * 4 * 10**6:
-        raise TickcapError("that is over 4 million heartbeats; raise heartbeat_ns")
-    return OptionsSession(*common, int(exchanges), int(channels))
+    return kind(routes, day, **numbers)
