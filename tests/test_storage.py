@@ -264,7 +264,7 @@ def test_a_later_format_and_files_outside_the_log_are_left_alone(tmp_path):
     next((tmp_path / "meta").rglob("000001.json")).unlink()
     with pytest.raises(tc.TickcapError, match="log does not list"):
         tc.store(line([1]), tmp_path)
-    (tmp_path / "meta/store.json").write_text('{"format": 3}')
+    (tmp_path / "meta/store.json").write_text('{"format": 4}')
     with pytest.raises(tc.TickcapError, match="later tickcap"):
         tc.load(tmp_path)
 

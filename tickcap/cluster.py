@@ -82,6 +82,7 @@ def run(
     store: Location | None = None,
     storage_options: Json | None = None,
     date: datetime.date | str | None = None,
+    keep: str = "all",
     **options: Any,
 ) -> Done:
     """One job: pack the captures as `archives/NAME.tcap`, and add their events to `store`."""
@@ -91,7 +92,7 @@ def run(
         size = _pack(files, target, folder, storage_options, framing) if archives else 0
         if not store:
             return Done(size, 0, 0)
-        stored = write.store(arbitrate(files, **options), store, date, storage_options)
+        stored = write.store(arbitrate(files, **options), store, date, storage_options, keep=keep)
         return Done(size, stored.added, stored.already)
 
 
@@ -103,13 +104,14 @@ def backfill(
     storage_options: Json | None = None,
     *,
     date: datetime.date | str | None = None,
+    keep: str = "all",
     **options: Any,
 ) -> dict[str, Done]:
     """Run each job, on the workers of a Dask `client` or else in turn.
 
-    `date` is `tc.store`'s, and any other `options` are `tc.arbitrate`'s. They choose what is
-    stored: an archive always has the whole of its files. A job that fails stops no other. When all
-    have ended, one error names those that failed.
+    `date` and `keep` are `tc.store`'s, and any other `options` are `tc.arbitrate`'s. They choose
+    what is stored: an archive always has the whole of its files. A job that fails stops no other.
+    When all have ended, one error names those that failed.
     """
     if not (archives or store):
         raise TickcapError("give a place for the archives, for the store, or for both")
@@ -121,8 +123,8 @@ def backfill(
     inspect.signature(arbitrate).bind([], **options)  # refuse a misspelt one now
     if options.get("framing"):  # a worker may not have its file
         options["framing"] = named(options["framing"])
-    options |= dict(archives=archives, store=store, storage_options=storage_options, date=date)
-    job = partial(run, **options)
+    options |= dict(archives=archives, store=store, storage_options=storage_options)
+    job = partial(run, date=date, keep=keep, **options)
     if client is None:
         results = [partial(job, *item) for item in jobs.items()]
     else:  # Dask would take a pure job's second run for its first, and skip it

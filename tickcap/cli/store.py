@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,10 +15,16 @@ Date = Annotated[
         metavar="YYYY-MM-DD", help="For a file with no receive times, nor a date in its name."
     ),
 ]
+Keep = Annotated[
+    Literal["all", "best"],
+    typer.Option(help="For OPRA, best drops the quotes that leave the national best as it was."),
+]
 
 
 @c.with_feed_options
-def store(opened: c.Opened, output: Folder, date: Date = None, json: c.Json = False) -> None:
+def store(
+    opened: c.Opened, output: Folder, date: Date = None, keep: Keep = "all", json: c.Json = False
+) -> None:
     """Add the events to a Parquet store, partitioned by date and instrument."""
     from tickcap.storage import write
 
@@ -28,12 +34,12 @@ def store(opened: c.Opened, output: Folder, date: Date = None, json: c.Json = Fa
 
     with ExitStack() as bars:
         feed = bars.enter_context(opened())
-        stored = write.store(feed, output, date, writing=writing)
+        stored = write.store(feed, output, date, writing=writing, keep=keep)
     if json:
         return c.print_json(feed.report.to_dict() | asdict(stored))
     c.print_table(f"Events of {', '.join(stored.dates)}", *feed.report.summary())
     if stored.added:
-        size = f"{stored.bytes / stored.added:.1f} bytes per message"
+        size = f"{stored.bytes / stored.added:.1f} bytes per row"
         files_added = f"{stored.files:,} file{'s' * (stored.files > 1)}"
         c.say(f"Added {stored.added:,} rows to {output} ({files_added}, {size}).")
     if stored.already:

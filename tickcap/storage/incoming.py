@@ -10,6 +10,7 @@ from tickcap.errors import TickcapError
 from tickcap.feed import Feed
 from tickcap.feed.decoder import Naming
 from tickcap.health import StreamReport
+from tickcap.storage import keeping
 from tickcap.storage.log import Store
 from tickcap.storage.pieces import Piece, legible
 from tickcap.storage.spill import Heap, Spill
@@ -43,7 +44,6 @@ class Incoming:
         piece.first_ns = min(piece.first_ns, int(ts.min()) + self.midnight_ns)
         piece.last_ns = max(piece.last_ns, int(ts.max()) + self.midnight_ns)
         piece.symbols += self.naming.news(messages, rows).items()
-        self.heap.spill.add(self.heap, rows)
 
 
 def take_in(feed: Feed, store: Store, spill: Spill, date: str | None) -> list[Incoming]:
@@ -67,7 +67,9 @@ def take_in(feed: Feed, store: Store, spill: Spill, date: str | None) -> list[In
                 before = stream[-1].epoch if stream else opening
                 new = Incoming(day, messages, Heap(spill, decoder), messages.epoch > before)
                 stream.append(new)
-            new.note(messages, rows)
+            new.note(messages, rows)  # the log has every number, so a dropped quote is no gap
+            if len(kept := keeping.best(rows) if store.keep == "best" else rows):
+                spill.add(new.heap, kept)
     if not streams:
         raise TickcapError(f"{feed.captures[0].name} has no message to store")
     spill.finish()

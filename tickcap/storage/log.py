@@ -17,6 +17,7 @@ from urllib.parse import quote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tickcap import opra
 from tickcap.decoders import DECODERS
 from tickcap.errors import TickcapError
 from tickcap.feed.decoder import Decoder
@@ -24,7 +25,9 @@ from tickcap.storage import parquet
 from tickcap.storage.pieces import File, Piece, directory, epochs
 from tickcap.storage.place import Json, Place
 
-FORMAT = 2
+# What a store keeps, and the format that a new one is given. Releases that know only format 2
+# would take the dropped quotes for none, so a store of the best has a number that they refuse.
+FORMATS = {"all": 2, "best": 3}
 _VOID = {"staging": "_staging.void.", "streams": []}  # the commit of a job that died making it
 
 
@@ -34,20 +37,32 @@ def digest(value: Any) -> str:
 
 
 class Store(Place):
-    """A store keeps the format and the feed that it began with, so all its files are alike."""
+    """A store keeps the format and the feed that it began with, so all its files are alike.
 
-    def __init__(self, folder: str | Path, options: Json | None = None) -> None:
+    A writer says what it means to `keep`. A reader finds that out.
+    """
+
+    def __init__(self, folder: str | Path, options: Json | None = None, keep: str | None = None):
         super().__init__(folder, options)
-        self.format, self.decoder = FORMAT, DECODERS[0]
+        if keep not in (None, *FORMATS):
+            raise TickcapError(f"keep must be {' or '.join(FORMATS)}, not {keep!r}")
+        self.wanted, self.format, self.decoder = keep, FORMATS[keep or "all"], DECODERS[0]
         self.begun = "store.json" in self.names("meta") and self._adopt(self.get("meta/store.json"))
+
+    @property
+    def keep(self) -> str:
+        return "best" if self.format == FORMATS["best"] else "all"
 
     def _adopt(self, header: Json) -> bool:
         if header:
             named = {decoder.name: decoder for decoder in DECODERS}
             self.format, feed = header.get("format", 0), header.get("feed", DECODERS[0].name)
-            if self.format not in (1, FORMAT) or feed not in named:
+            if self.format not in (1, *FORMATS.values()) or feed not in named:
                 raise TickcapError(f"{self.root} is {header}: it needs a later tickcap")
             self.decoder = named[feed]
+            if self.wanted not in (None, self.keep):
+                advice = f"give --keep {self.keep}, or another folder"
+                raise TickcapError(f"{self.root} keeps {self.keep}, not {self.wanted}: {advice}")
         return bool(header)
 
     def expect(self, decoder: Decoder) -> None:
@@ -56,11 +71,13 @@ class Store(Place):
             raise TickcapError(
                 f"{self.root} holds {self.decoder.name}: give {decoder.name} a store of its own"
             )
+        if self.keep == "best" and decoder is not opra.DECODER:
+            raise TickcapError(f"--keep best is for OPRA: a book of {decoder.name} needs every row")
         self.decoder = decoder
 
     def begin(self) -> None:
         if not self.begun:
-            ours, header = self.decoder, {"format": FORMAT, "feed": self.decoder.name}
+            ours, header = self.decoder, {"format": self.format, "feed": self.decoder.name}
             self.begun = self._adopt(self.create("meta/store.json", header, void=header))
             self.expect(ours)
 

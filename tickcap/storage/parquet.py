@@ -24,6 +24,9 @@ ROW_GROUP = 1 << 16  # the fewest rows that a query by time must read
 SORT_ROWS = 1 << 18  # rows of many series are sorted by series, this many at a time,
 SORT_GROUPS = 32  # and cut into this many row groups,
 SMALL_GROUP = 1 << 12  # but none smaller than this
+CREEPING = ("recv", "seq", "ts", "ref")  # columns that are stored as differences
+SPLIT = ("recv", "seq", "ts", "best_bid", "best_ask", "best_bid_qty", "best_ask_qty")
+DENSE_LEVEL = 9  # of zstd: 3% smaller than level 1, for a tenth more time
 FORMAT_1 = {"qty": np.uint64, "price": np.uint32}  # its files all have these, old and new
 
 
@@ -129,19 +132,22 @@ def from_arrow(
 
 
 @cache
-def settings(decoder: Decoder, level: int = 1) -> dict[str, Any]:
-    """Readers of every age open these encodings.
+def settings(decoder: Decoder, level: int = 1, dense: bool = False) -> dict[str, Any]:
+    """The Parquet writer's arguments. Without Arrow's own schema, readers see plain strings.
 
-    Differences suit the columns that creep, and a dictionary those that repeat. Without Arrow's own
-    schema, readers see text as plain strings.
+    Differences suit the columns that creep, and a dictionary those that repeat. Readers of every
+    age open both. A store of the best is `dense`: a series' rows lie too far apart to creep, so
+    its numbers are split into their bytes, and with so few rows it can afford a slower zstd.
     """
     names = to_arrow(np.empty(0, decoder.row), decoder=decoder).column_names
-    creeping = [name for name in ("recv", "seq", "ts", "ref") if name in names]
+    encoded = [name for name in (SPLIT if dense else CREEPING) if name in names]
     return {
         "compression": "zstd",
-        "compression_level": level,
-        "column_encoding": dict.fromkeys(creeping, "DELTA_BINARY_PACKED"),
-        "use_dictionary": [name for name in names if name not in (*creeping, "ref2")],
+        "compression_level": DENSE_LEVEL if dense else level,
+        "column_encoding": dict.fromkeys(
+            encoded, "BYTE_STREAM_SPLIT" if dense else "DELTA_BINARY_PACKED"
+        ),
+        "use_dictionary": [name for name in names if name not in (*encoded, "ref2")],
         "write_statistics": ["recv", "seq", "ts", "symbol", *decoder.series],
         "write_page_checksum": True,
         "store_schema": False,
@@ -174,20 +180,28 @@ def portions(
         partition = np.repeat(np.arange(len(heads)), np.diff(bounds))
         rows = rows.take(np.lexsort([*(rows[name] for name in decoder.series[::-1]), partition]))
     table = to_arrow(rows, stream, midnight_ns, decoder, format).drop_columns(decoder.partition)
+    if decoder.spell:  # or every row group would hold the whole dictionary of these symbols
+        table = table.set_column(
+            0, table.field(0).with_type(pa.string()), table[0].cast(pa.string())
+        )
     for n, (key, ts, seq) in enumerate(heads):
         part = table[bounds[n] : bounds[n + 1]]
         yield Portion(label(key), ts, seq, firsts[n], lasts[n], part)
 
 
 def write(
-    decoder: Decoder, sink: pa.NativeFile, parts: Iterator[Portion], level: int = 1
+    decoder: Decoder,
+    sink: pa.NativeFile,
+    parts: Iterator[Portion],
+    level: int = 1,
+    dense: bool = False,
 ) -> tuple[int, int, int]:
     """Write one partition's file. Returns its rows, and its least and greatest `ts`."""
     head = next(parts)
     rows, first_ns, last_ns = 0, head.first_ns, head.last_ns
-    with pq.ParquetWriter(sink, head.table.schema, **settings(decoder, level)) as writer:
+    with pq.ParquetWriter(sink, head.table.schema, **settings(decoder, level, dense)) as writer:
         for part in chain([head], parts):
-            of_series = max(len(part.table) // SORT_GROUPS, SMALL_GROUP)
+            of_series = max((SORT_ROWS if dense else len(part.table)) // SORT_GROUPS, SMALL_GROUP)
             writer.write_table(part.table, of_series if decoder.series else ROW_GROUP)
             rows += len(part.table)
             first_ns, last_ns = min(first_ns, part.first_ns), max(last_ns, part.last_ns)

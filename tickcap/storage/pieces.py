@@ -165,13 +165,12 @@ def directory(pieces: list[Piece]) -> dict[Any, str]:
     return dict(pair for piece in pieces for pair in piece.symbols)
 
 
-def shared_number(ours: Piece, theirs: Piece) -> int | None:
-    """A number that both have, and at the same time: the middle of the longest run of them."""
+def shared_numbers(ours: Piece, theirs: Piece) -> list[int] | None:
+    """The longest run of numbers that both have, and at the same time."""
     both = holes(holes(ours.ranges) + holes(theirs.ranges))  # what neither lacks
     if not both or ours.overlap_ns(theirs) < 0:
         return None
-    first, last = max(both, key=lambda span: span[1] - span[0])
-    return (first + last) // 2
+    return max(both, key=lambda span: span[1] - span[0])
 
 
 def check_locates(date: str, new: Piece, old: Piece) -> None:

@@ -109,13 +109,20 @@ class Heap:
         codes = {code for run in self.runs for code in np.flatnonzero(np.diff(run)).tolist()}
         return set(map(parquet.label, self.codes or codes))
 
-    def find(self, seq: int) -> np.ndarray:
-        """The row with this number, in an array of its own."""
-        run = self.runs[bisect_left(self.lasts, seq)]
-        self.spill.fetch(int(run[0]), rows := np.empty(run[-1] - run[0], self.decoder.row))
-        return rows[rows["seq"] == seq]
+    def find(self, first: int, last: int) -> np.ndarray:
+        """One row from the middle of these numbers, as an array. It is empty if none was kept."""
+        rows = np.empty(0, self.decoder.row)
+        for seq in ((first + last) // 2, first):
+            for run in self.runs[bisect_left(self.lasts, seq) :][:1]:
+                self.spill.fetch(int(run[0]), rows := np.empty(run[-1] - run[0], rows.dtype))
+                rows = rows[(seq <= rows["seq"]) & (rows["seq"] <= last)]
+            if len(rows):
+                break
+        return np.asarray(rows[np.argsort(rows["seq"])[:1]])
 
     def bands(self) -> list[Band]:
+        if not self.runs:
+            return []
         width = max(map(len, self.runs))
         edges = np.stack([np.pad(run, (0, width - len(run)), "edge") for run in self.runs])
         before = edges.sum(axis=0)  # grows by each partition's rows

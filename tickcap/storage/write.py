@@ -22,10 +22,10 @@ import pyarrow as pa
 
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed, as_feed
-from tickcap.storage import parquet
+from tickcap.storage import keeping, parquet
 from tickcap.storage.incoming import Incoming, take_in
 from tickcap.storage.log import DayLog, Store, digest
-from tickcap.storage.pieces import File, Piece, check_locates, epochs, shared_number, union
+from tickcap.storage.pieces import File, Piece, check_locates, epochs, shared_numbers, union
 from tickcap.storage.place import Json
 from tickcap.storage.spill import Band, Spill
 from tickcap.support.threads import THREADS
@@ -49,6 +49,11 @@ class Stored:
     mid_stream: dict[str, int] = field(default_factory=dict)
 
 
+def _within(ranges: np.ndarray, seq: np.ndarray) -> np.ndarray:
+    at = np.searchsorted(ranges[:, 0], seq, "right") - 1
+    return np.asarray((at >= 0) & (seq <= ranges[at, 1]))
+
+
 class _Merge:
     """Sets an incoming piece against the stored pieces of its channel, and writes what is new."""
 
@@ -63,19 +68,21 @@ class _Merge:
     def holds(self, copies: np.ndarray) -> np.ndarray:
         """Which of one partition's rows the store has, as the same message."""
         decoder, seq, same = self.decoder, copies["seq"].copy(), np.zeros(len(copies), bool)
-        varying = ("recv", decoder.partition, *decoder.inferred)
+        best = self.day.store.keep == "best"  # then a quote has no prices but those of the best
+        varying = ("recv", decoder.partition, *(() if best else decoder.inferred))
+        copies = keeping.stated(copies) if best else copies
         fields = [name for name in decoder.row.names or () if name not in varying]
         for file in self.files.get(parquet.label(copies[decoder.partition][0]), ()):
             for table in self.day.read(file, {"seq": [(int(seq[0]), int(seq[-1]))]}, fields):
                 old = parquet.from_arrow(table, self.new.midnight_ns, decoder)
+                old = keeping.stated(old) if best else old
                 at = np.searchsorted(seq, old["seq"]).clip(max=len(seq) - 1)
                 same[at[copies[at][fields] == old[fields]]] = True
         return same
 
     def unstored(self, rows: np.ndarray, stream: str) -> np.ndarray:
         """The rows whose numbers are not stored. The others must be stored as they are here."""
-        at = np.searchsorted(self.ranges[:, 0], rows["seq"], "right") - 1
-        old = (at >= 0) & (rows["seq"] <= self.ranges[at, 1])
+        old = _within(self.ranges, rows["seq"])
         copies = rows[old]
         for first, end in pairwise(parquet.edges(copies[self.decoder.partition])):
             if not (same := self.holds(copies[first:end])).all():
@@ -85,6 +92,18 @@ class _Merge:
                 )
         return rows[~old]
 
+    def check_dropped(self, added: int, stream: str) -> None:
+        """A quote that is dropped must not bear the number of a stored row. Counting shows it."""
+        ranges, stored = np.array(union(self.new.piece.ranges), np.uint64), 0
+        for file in chain(*self.files.values()):
+            for table in self.day.read(file, {"seq": [(ranges.min(), ranges.max())]}, ["seq"]):
+                stored += _within(ranges, table["seq"].to_numpy()).sum()
+        if stored + added > sum(run[-1] - run[0] for run in self.new.heap.runs):
+            raise TickcapError(
+                f"a number of stream {stream} is stored for {self.day.date} as a different"
+                " message: give each feed its own store"
+            )
+
     def portions(self, band: Band, stream: str) -> Iterator[parquet.Portion]:
         midnight_ns, format = self.new.midnight_ns, self.day.store.format
         for rows in self.new.heap.read(band):
@@ -93,7 +112,7 @@ class _Merge:
 
     def write(self, band: Band, stream: str, staging: str) -> list[File]:
         """A file for each partition. Its stream and first row name it, so no two clash."""
-        files, prefix = [], digest(stream)
+        files, prefix, dense = [], digest(stream), self.day.store.keep == "best"
         for key, group in groupby(self.portions(band, stream), lambda part: part.key):
             head, folder = next(group), f"{staging}/{self.day.store.folder(key)}"
             parts = chain([head], group)  # noqa: B031 (the rest of the group)
@@ -104,7 +123,7 @@ class _Merge:
                 pa.OSFile(os.fsencode(f"{folder}/{name}"), "w") as file,
                 pa.BufferedOutputStream(file, 1 << 16) as sink,
             ):
-                rows, first_ns, last_ns = parquet.write(self.decoder, sink, parts)
+                rows, first_ns, last_ns = parquet.write(self.decoder, sink, parts, dense=dense)
                 files.append(File(key, name, rows, sink.tell(), first_ns, last_ns))
         return files
 
@@ -135,8 +154,8 @@ def _same(day: DayLog, stream: list[Incoming], keys: set[int | str], stored: lis
         return _Same.NO
     pairs = [(new, old) for new in stream for old in stored]
     for new, old in pairs:
-        if (number := shared_number(new.piece, old)) is not None:
-            if _Merge(day, new, stored).holds(new.heap.find(number)).all():
+        if (numbers := shared_numbers(new.piece, old)) and len(row := new.heap.find(*numbers)):
+            if _Merge(day, new, stored).holds(row).all():
                 return _Same.SURELY
             return _Same.PERHAPS if instruments and not elsewhere else _Same.NO
     strangers = keys and not instruments and any(piece.symbols for piece in stored)
@@ -209,12 +228,18 @@ class _Addition:
             for band, written in zip(bands, results, strict=True):
                 files += written
                 self.progress(sum(end - first for first, end in band) * merge.decoder.row.itemsize)
+        if self.day.store.keep == "best":
+            merge.check_dropped(sum(file.rows for file in files), name)
         return replace(new.piece, name=name, files=files)
 
     def has_news(self) -> bool:
-        """Even without a new row, a capture may show a loss at the tail, or explain a jump."""
+        """Even without a new row, a capture may show a loss at the tail, or explain a jump.
+
+        It may also bring numbers whose quotes were all dropped.
+        """
+        stored = self.day.pieces()
         before, after = (
-            [(epoch.stream, epoch.opens, epoch.gaps) for epoch in epochs(self.day.pieces() + added)]
+            [(e.stream, e.opens, e.first, e.last, e.gaps) for e in epochs(stored + added)]
             for added in ([], self.pieces)
         )
         return any(piece.files for piece in self.pieces) or before != after
@@ -262,14 +287,17 @@ def store(
     date: Date | str | None = None,
     storage_options: Json | None = None,
     writing: Callable[[int], Progress] = lambda total: lambda size: None,
+    *,
+    keep: str = "all",
 ) -> Stored:
     """Add a feed's events (or those of some captures) to the store in a folder, or at a URL.
 
     The date is that of the capture's own times in New York. If it has none, it is `date`, or the
     one in the file's name. Storing the same events again adds nothing, so a job can be rerun.
+    `keep="best"` drops OPRA's quotes that leave the national best as it was.
     Once the feed is read, `writing` is told the bytes of its rows, and gives a progress bar.
     """
-    feed, target = as_feed(source), Store(folder, storage_options)
+    feed, target = as_feed(source), Store(folder, storage_options, keep)
     target.require_exclusion()
     with target.scratch() as scratch, Spill(scratch) as spill, ExitStack() as cleanup:
         incoming = take_in(feed, target, spill, None if date is None else dates.given(date))
