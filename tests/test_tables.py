@@ -478,3 +478,21 @@ def test_an_unnamed_stock_is_chosen_by_the_symbol_that_a_table_gives_it():
     for wrong in (1.5, b"AAPL"):
         with pytest.raises(tc.TickcapError, match="a symbol is text"):
             tc.top_of_book(flow, symbol=wrong)
+
+
+def test_dollars_changes_every_price_and_nothing_else():
+    stocks, options = tc.simulate(0.1).truth, tc.simulate(0.02, feed="options", rate=15_000).truth
+    for table, source, prices in [
+        (tc.top_of_book, stocks, "bid ask"),
+        (partial(tc.depth, levels=2), stocks, "bid_1 ask_1 bid_2 ask_2"),
+        (tc.trades, stocks, "price"),
+        (tc.bars, stocks, "open high low close vwap"),
+        (partial(tc.messages, kind="A"), stocks, "price"),
+        (tc.quotes, options, "strike bid ask best_bid best_ask"),
+        (tc.trades, options, "strike price best_bid best_ask"),
+        (partial(tc.messages, kind="q"), options, "strike bid ask"),
+    ]:
+        plain = table(source)
+        in_dollars = {name: plain[name].astype(float) / 10_000 for name in prices.split()}
+        assert len(plain) > 0
+        same(table(source, dollars=True), plain.assign(**in_dollars))

@@ -15,7 +15,7 @@ from tickcap.storage.read import Symbols
 from tickcap.support.threads import ahead
 from tickcap.tables import frames
 from tickcap.tables.days import NEVER_WHOLE, Date, Query, Run, StreamDay
-from tickcap.tables.frames import STAMP, Collector, Columns, Interval, nullable
+from tickcap.tables.frames import STAMP, Collector, Columns, Interval, Prices
 from tickcap.tables.sources import Ticks, runs
 from tickcap.wire.dates import When
 
@@ -48,15 +48,17 @@ def top_of_book(
     end: When = None,
     interval: Interval | None = None,
     date: Date = None,
+    dollars: bool = False,
     storage_options: Json | None = None,
 ) -> pd.DataFrame:
     """The best bid and ask of each stock, a row for every message that changed them.
 
     `source` is captures, a feed, records, a frame from `tc.load` or a store's folder. `symbol`,
     `start` and `end` are as in `tc.load`, and a window's book is built from the day's start.
-    With an `interval`, such as "1s", a stock keeps only its last row in each.
+    With an `interval`, such as "1s", a stock keeps only its last row in each. Prices are
+    integers in 1/10,000 dollar or, with `dollars`, floats in dollars.
     """
-    query = Query(stream, symbol, start, end, date, storage_options)
+    query = Query(stream, symbol, start, end, date, storage_options, dollars)
     every_ns, found = frames.length_ns(interval), Collector(query)
     played = ((run.day, book.tops(run.rows)) for run, book in replay(_of_orders(source, query)))
     for day, tops in ahead(played, 2):  # the book is the slowest stage, so it gets a thread
@@ -64,9 +66,9 @@ def top_of_book(
 
     def values(_: StreamDay, top: Columns) -> dict[str, Any]:
         return {
-            "bid": nullable(top["bid"], top["bid_qty"] == 0),
+            "bid": Prices(top["bid"], top["bid_qty"] == 0),
             "bid_qty": top["bid_qty"],
-            "ask": nullable(top["ask"], top["ask_qty"] == 0),
+            "ask": Prices(top["ask"], top["ask_qty"] == 0),
             "ask_qty": top["ask_qty"],
         }
 
@@ -83,6 +85,7 @@ def depth(
     end: When = None,
     interval: Interval | None = None,
     date: Date = None,
+    dollars: bool = False,
     storage_options: Json | None = None,
 ) -> pd.DataFrame:
     """Each stock's best `levels` prices a side, a row for every message that changed them.
@@ -92,7 +95,7 @@ def depth(
     """
     if not isinstance(levels, int | np.integer) or not 1 <= levels <= MAX_LEVELS:
         raise TickcapError(f"levels is a number from 1 to {MAX_LEVELS}, not {levels!r}")
-    query = Query(stream, symbol, start, end, date, storage_options)
+    query = Query(stream, symbol, start, end, date, storage_options, dollars)
     every_ns, found = frames.length_ns(interval), Collector(query)
     for run, book in replay(_of_orders(source, query)):
         tops, best = book.depths(run.rows, int(levels))
@@ -106,7 +109,7 @@ def depth(
         for level in range(levels):
             for side, name in enumerate(("bid", "ask")):
                 price, qty, orders = rows["levels"][:, side, level].T
-                columns[f"{name}_{level + 1}"] = nullable(price, qty == 0)
+                columns[f"{name}_{level + 1}"] = Prices(price, qty == 0)
                 columns[f"{name}_qty_{level + 1}"] = qty
                 columns[f"{name}_orders_{level + 1}"] = orders
         return columns

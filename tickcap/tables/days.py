@@ -35,6 +35,7 @@ class Query:
     end: When = None
     date: Any = None  # a `Date`, and then its text
     storage_options: dict[str, Any] | None = None
+    dollars: bool = False
 
     def __post_init__(self) -> None:
         self.date = None if self.date is None else dates.given(self.date)

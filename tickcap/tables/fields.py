@@ -11,7 +11,7 @@ from tickcap.feed import Feed
 from tickcap.storage.read import Symbols
 from tickcap.tables.books import replay
 from tickcap.tables.days import Date, Query, StreamDay
-from tickcap.tables.frames import Collector, Columns, nullable, table, text
+from tickcap.tables.frames import Collector, Columns, Prices, table, text
 from tickcap.tables.sources import runs
 from tickcap.wire import pillar
 from tickcap.wire.capture import Files
@@ -39,13 +39,14 @@ def messages(
     start: When = None,
     end: When = None,
     date: Date = None,
+    dollars: bool = False,
 ) -> pd.DataFrame:
     """Every field of the messages of one type, from captures or a feed.
 
     `kind` is the type's letter. In TotalView "I" is an imbalance, "F" an attributed order and "H"
     a halt. In OPRA "f" is a summary of the day, and "C" is text.
     """
-    query = Query(stream, symbol, start, end, date)
+    query = Query(stream, symbol, start, end, date, dollars=dollars)
     found = Collector(query)
     for (day, rows, whole, batch), book in replay(runs(source, query)):
         offsets = np.arange(length(_layout(day, kind)))
@@ -95,11 +96,11 @@ def _field(day: StreamDay, kind: str, name: str, raw: np.ndarray) -> Any:
         words = (number.to_bytes(size).decode("latin-1") for number in numbers.tolist())
         return text(codes, [word.rstrip(" \0") for word in words])
     if day.decoder is itch.DECODER and name in _STOCK_PRICES:
-        return nullable(values // (10_000 if size == 8 else 1), values == 0)  # 8 bytes: 8 decimals
+        return Prices(values // (10_000 if size == 8 else 1), values == 0)  # 8 bytes: 8 decimals
     if day.decoder is not itch.DECODER and name in _OPTION_PRICES:
         if size == 2:  # a short quote is in cents
-            return nullable(100 * values, np.zeros(len(raw), bool))
+            return Prices(100 * values, np.zeros(len(raw), bool))
         signed = values.astype(f"i{size}").astype(np.int64)
         decimals = _DECIMALS[raw[:, layout.get(f"{name}_scale", layout["scale"])[0]]]
-        return nullable(signed * 10_000 // 10 ** decimals.clip(0), decimals < 0)
+        return Prices(signed * 10_000 // 10 ** decimals.clip(0), decimals < 0)
     return values if name in _UNSIGNED else values.astype(np.int64)

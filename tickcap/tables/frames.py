@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -52,6 +52,18 @@ def last_in_each(codes: np.ndarray, ts: np.ndarray, every_ns: int) -> np.ndarray
 
 def nullable(values: np.ndarray, missing: np.ndarray) -> Any:
     return pd.arrays.IntegerArray(values.astype(np.int64, copy=False), missing)
+
+
+class Prices(NamedTuple):
+    """A column in 1/10,000 dollar, which a table may be asked to give in dollars."""
+
+    values: np.ndarray
+    missing: np.ndarray
+
+    def column(self, dollars: bool) -> Any:
+        if dollars:
+            return np.where(self.missing, np.nan, self.values / 10_000)
+        return self.values if self.values.dtype == float else nullable(*self)
 
 
 def letters(codes: np.ndarray) -> Any:
@@ -108,6 +120,7 @@ def table(
         degraded = np.logical_or(columns["degraded"], columns["ts"] > day.whole_until_ns)
         state = pd.Categorical.from_codes(degraded.view(np.int8), dtype=STATE, validate=False)
         every = _head(day, columns, text(codes, symbols)) | values(day, columns) | {"state": state}
+        every |= {n: c.column(query.dollars) for n, c in every.items() if isinstance(c, Prices)}
         frames.append(pd.DataFrame(every, copy=False))
         clocks.append(columns["ts"])
     frame = frames[0]
@@ -144,7 +157,7 @@ def _head(day: StreamDay, columns: Columns, symbol: Any) -> dict[str, Any]:
         expiry = columns["expiry"].astype(np.int64)
         head["expiry"] = np.where(expiry < 0, _NAT, expiry).view("M8[D]").astype("M8[ms]")
         head["right"] = letters(columns["right"])
-        head["strike"] = nullable(columns["strike"], columns["strike"] < 0)
+        head["strike"] = Prices(columns["strike"], columns["strike"] < 0)
         head["stream"] = text(np.zeros(len(codes), np.int8), [legible(day.stream)])
     if "seq" in columns:
         head["seq"] = columns["seq"]

@@ -12,7 +12,7 @@ from tickcap.storage.place import Json
 from tickcap.storage.read import Symbols
 from tickcap.tables import frames
 from tickcap.tables.days import Date, Query, StreamDay
-from tickcap.tables.frames import STAMP, Collector, Columns, Interval, letters, nullable
+from tickcap.tables.frames import STAMP, Collector, Columns, Interval, Prices, letters, nullable
 from tickcap.tables.sources import Ticks, runs
 from tickcap.wire.dates import FOREVER, When
 
@@ -22,7 +22,8 @@ _CODES, _HOLDERS = ("participant", "type"), ("best_bid_by", "best_ask_by")
 
 
 def numbers(columns: Columns, names: Iterable[str]) -> dict[str, Any]:
-    return {name: nullable(columns[name], columns[name] == opra.MISSING) for name in names}
+    kinds = {name: nullable if name.endswith("qty") else Prices for name in names}
+    return {name: kinds[name](columns[name], columns[name] == opra.MISSING) for name in kinds}
 
 
 def quotes(
@@ -34,6 +35,7 @@ def quotes(
     end: When = None,
     interval: Interval | None = None,
     date: Date = None,
+    dollars: bool = False,
     storage_options: Json | None = None,
 ) -> pd.DataFrame:
     """OPRA's quotes, each with the national best bid and offer that it left.
@@ -41,7 +43,7 @@ def quotes(
     `symbol` is a root, such as "SPY", an OSI symbol, or several. A row is `degraded` while a side
     of the best is unknown. The other arguments are those of `top_of_book`.
     """
-    query = Query(stream, symbol, start, end, date, storage_options)
+    query = Query(stream, symbol, start, end, date, storage_options, dollars)
     every_ns, found = frames.length_ns(interval), Collector(query)
     for day, rows, *_ in runs(source, query):
         if day.decoder is not opra.DECODER:

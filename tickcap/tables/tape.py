@@ -14,7 +14,7 @@ from tickcap.storage.read import Symbols
 from tickcap.tables import frames
 from tickcap.tables.books import replay
 from tickcap.tables.days import Date, Query, StreamDay
-from tickcap.tables.frames import STAMP, Collector, Columns, Interval, letters, nullable
+from tickcap.tables.frames import STAMP, Collector, Columns, Interval, Prices, letters
 from tickcap.tables.options import BEST, numbers
 from tickcap.tables.sources import Ticks, runs
 from tickcap.wire.dates import When
@@ -30,6 +30,7 @@ def trades(
     start: When = None,
     end: When = None,
     date: Date = None,
+    dollars: bool = False,
     storage_options: Json | None = None,
 ) -> pd.DataFrame:
     """The tape of stocks or of options, less the trades that were later broken or cancelled.
@@ -37,11 +38,11 @@ def trades(
     The execution of an order that we never saw has its shares but no price. The arguments are
     those of `top_of_book`.
     """
-    query = Query(stream, symbol, start, end, date, storage_options)
+    query = Query(stream, symbol, start, end, date, storage_options, dollars)
 
     def values(day: StreamDay, tape: Columns) -> dict[str, Any]:
         if day.decoder is itch.DECODER:
-            price = nullable(tape["price"], ~tape["priced"])
+            price = Prices(tape["price"], ~tape["priced"])
             return {"price": price, "qty": tape["qty"], "match": tape["match"]}
         codes = {name: letters(tape[name]) for name in ("participant", "type")}
         return codes | numbers(tape, ("price", "qty", *BEST))
@@ -58,6 +59,7 @@ def bars(
     start: When = None,
     end: When = None,
     date: Date = None,
+    dollars: bool = False,
     storage_options: Json | None = None,
     interval_ns: int | None = None,
 ) -> pd.DataFrame:
@@ -67,7 +69,7 @@ def bars(
     came. Give the length as `interval`, such as "5s", or in nanoseconds as `interval_ns`.
     """
     every_ns = frames.length_ns((interval or 0) if interval_ns is None else interval_ns)
-    query = Query(stream, symbol, start, end, date, storage_options)
+    query = Query(stream, symbol, start, end, date, storage_options, dollars)
     days = {}
     for day, tape in _tapes(source, query).items():
         days[day] = bar = _bars(day, frames.select(day, tape, query), every_ns)
@@ -77,11 +79,12 @@ def bars(
     def values(_: StreamDay, bar: Columns) -> dict[str, Any]:
         blank = bar["unpriced"] == bar["volume"]
         prices = {
-            name: nullable(bar[name], blank.copy()) for name in ("open", "high", "low", "close")
+            name: Prices(bar[name], blank.copy()) for name in ("open", "high", "low", "close")
         }
-        return prices | {name: bar[name] for name in ("volume", "unpriced", "trades", "vwap")}
+        counts = {name: bar[name] for name in ("volume", "unpriced", "trades")}
+        return prices | counts | {"vwap": Prices(bar["vwap"], blank)}
 
-    return frames.table(days, Query(), values)
+    return frames.table(days, Query(dollars=dollars), values)
 
 
 def _tapes(source: Ticks, query: Query) -> dict[StreamDay, Columns]:
