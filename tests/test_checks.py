@@ -1,6 +1,10 @@
 """Checks, as a learner meets them: wrong answers first."""
 
+import itertools
 import pickle
+import sys
+import time
+from contextlib import suppress
 from fractions import Fraction
 
 import numpy as np
@@ -46,51 +50,86 @@ def test_a_key_prints_an_answer_that_its_check_accepts(expected, rel, capsys):
     assert not check(expected + 5) and not check(expected - 5)
 
 
-def test_a_function_is_shown_its_smallest_failing_case_and_not_the_result():
+def test_a_share_is_not_accepted_above_the_whole():
+    check = teach.number(99.5, "percent", rel=0.05)
+    assert check(100) and check(96) and "too high" in str(check(102))
+    assert teach.number(101, "percent")(102)
+
+
+def test_a_function_is_shown_its_smallest_failing_case():
     check = teach.function(lambda xs: sorted(set(xs)), [([9, 8, 9, 8],), ([70, 5, 70],), ([1],)])
 
     def unique(numbers):
+        print("got", len(numbers))
         return sorted(numbers)
 
     assert str(check(unique)).splitlines() == [
         "Not yet. The smallest failing case is",
-        "    numbers = [70, 5, 70]",
-        "Your function returns",
-        "    [5, 70, 70]",
-        "That has too many items.",
+        "numbers = [70, 5, 70]",
+        "    yours:    [5, 70, 70]",
+        "    expected: [5, 70]",
+        "    printed:  got 3",
     ]
     assert "IndexError" in str(check(lambda xs: xs[5]))
-    assert "returns nothing" in str(check(lambda xs: xs.clear()))
+    assert "nothing" in str(check(lambda xs: xs.clear()))
     assert "TypeError" in str(check(lambda: 0))
+    assert "SystemExit" in str(check(lambda xs: sys.exit()))
     assert check(np.unique) and check(lambda xs: (x for x in sorted(set(xs))))
 
 
 @pytest.mark.parametrize(
-    "got, words",
+    "change, words",
     [
-        ({"a": [1, 3]}, "`result['a'][1]` is too high."),
-        ({"a": [1, "2"]}, "is text, where a number is wanted"),
-        ({"a": [1, 2], "b": 0}, "should not have the key 'b'"),
-        ({}, "lacks a key"),
-        ([1, 2], "is a list, where a dict is wanted"),
+        ({"a": [1, 3]}, "result['a'][1] is 3, and should be 2"),
+        ({"a": [1, "2"]}, "result['a'][1] is '2', and should be 2"),
+        ({"a": [1]}, "result['a'][1] should be 2"),
+        ({"b": 0}, "result['b'] should not be there"),
     ],
 )
-def test_a_wrong_result_is_told_where_it_goes_wrong(got, words):
-    assert words in str(teach.function(lambda: {"a": np.array([1, 2])}, [()])(lambda: got))
+def test_a_long_result_is_told_where_it_goes_wrong(change, words):
+    due = dict.fromkeys(range(99), 0) | {"a": np.array([1, 2])}
+    assert f"where:    {words}" in str(teach.function(lambda: due, [()])(lambda: due | change))
 
 
-def test_a_long_array_of_records_is_cut_to_the_rows_that_fail_and_shown_as_a_table():
-    events = np.zeros(5000, RECORD)
-    events["kind"], events["qty"], events["kind"][1] = ord("A"), 100, ord("E")
-    check = teach.function(lambda e: e["qty"][e["kind"] == ord("A")].sum(), [(events,)])
-    check = pickle.loads(pickle.dumps(check))  # it holds no function
-    shown = str(check(lambda events: events["qty"].sum())).splitlines()
-    assert [line.strip() for line in shown[1:5]] == [
-        "events = 2 records",
-        "qty kind",
-        "100    A",
-        "100    E",
-    ]
+def test_records_are_shown_as_a_table_and_an_author_may_describe_a_case():
+    events = np.zeros(2, RECORD)
+    events["kind"], events["qty"] = [ord("A"), ord("E")], 100
+    shown = str(teach.function(len, [(events,)])(lambda events: 0)).splitlines()
+    rows = ["events = 2 records", "qty kind", "100    A", "100    E"]
+    assert [line.strip() for line in shown[1:5]] == rows
+    described = teach.function(len, [(events,)], show=lambda events: "an add and its execution")
+    assert "case is\nan add and its execution\n" in str(described(lambda events: 0))
+
+
+def spins(_):
+    while True:
+        pass
+
+
+def chatters(_):
+    while True:
+        with suppress(Exception):
+            print("round again")
+            print("and again", file=sys.stderr)
+
+
+def branches(depth):
+    return depth > 99 or branches(depth + 1) + branches(depth + 1)
+
+
+def naps(_):
+    while True:
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("attempt", [spins, chatters, branches, naps, itertools.count])
+def test_endless_code_is_stopped_and_what_it_printed_is_cut_short(attempt, capsys, monkeypatch):
+    monkeypatch.setattr(teach.checks, "MAX_LINES", 50_000)
+    monkeypatch.setattr(teach.checks, "MAX_SECONDS", 0.3)
+    debugger = sys.gettrace()
+    assert "still running" in str(teach.function(abs, [(1,), (2,)])(attempt))
+    said = capsys.readouterr()
+    assert len(said.out) < 3000 and not said.err and sys.gettrace() is debugger
 
 
 def test_generated_cases_refuse_an_answer_that_knows_only_the_written_ones():

@@ -163,7 +163,7 @@ def test_an_arbiter_may_answer_with_a_deque():
 
 def test_the_encoding_is_protocol_buffers_sint64():
     vectors = {(0,): "00", (1,): "02", (64,): "8001", (1, 0): "0201", (2**32,): "8080808020"}
-    columns = {tuple(values): data.hex() for values, data in grader._columns()}
+    columns = {tuple(case.arguments[0]): case.result.hex() for case in grader._columns().cases}
     assert vectors.items() <= columns.items()
 
 
@@ -223,9 +223,9 @@ def test_a_slip_that_no_named_scenario_shows_is_found_in_a_random_one():
         ('">QH"', '">qH"', "expected: (9223372036854775808, [])"),
         ('">QH"', '">4xIH"', "expected: (4294967296, [])"),
         ("0 if count == 0xFFFF else count", "count", "0000000000000001 ffff"),
-        ("packet[at : at + 2]", "packet[at + 1 : at + 2]", "the 278 bytes"),
+        ("packet[at : at + 2]", "packet[at + 1 : at + 2]", "these 278 bytes"),
         ("at != len", "at < len", "expected: raises ValueError"),
-        ("at != len", "at > len", "the 21 bytes"),
+        ("at != len", "at > len", "these 21 bytes"),
         ("len(packet) < 20", "False", "yours:    raises error: unpack_from requires"),
     ],
 )
@@ -246,12 +246,12 @@ def test_a_wrong_parser_is_shown_its_shortest_packet(old, new, shown):
     ],
 )
 def test_a_wrong_encoder_is_shown_its_smallest_column(old, new, case):
-    assert f"case is {case}\n" in grader.encoder(with_slip(encode_in_a_loop, old, new)).fault
+    assert f"values = {case}\n" in grader.encoder(with_slip(encode_in_a_loop, old, new)).fault
 
 
 def test_a_decoder_of_unsigned_deltas_fails_on_one_step_down():
     fault = grader.decoder(with_slip(decode, " ^ -(n & 1)", "")).fault
-    assert "the bytes 02 01\n    yours:    [1, 1]\n    expected: [1, 0]" in fault
+    assert "02 01>\n    yours:    [1, 1]\n    expected: [1, 0]" in fault
 
 
 def test_an_endless_loop_is_stopped_and_any_debugger_is_put_back():
@@ -283,4 +283,4 @@ def test_unwritten_solutions_fail_quietly():
     assert "class itself" in grader.arbiter(Arbiter(500)).fault
     for grade in (grader.parser, grader.encoder, grader.decoder):
         assert "yours:    nothing" in grade(lambda given: None).fault
-        assert "function itself" in grade(...).fault
+        assert "or class itself" in grade(...).fault

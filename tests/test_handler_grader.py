@@ -30,37 +30,55 @@ FITS = "not rest or rest[-1][0] == last + len(rest)"
 MISTAKES = [
     ("Reorder", "with no wait", "waited > self.hold", "True"),
     ("Reorder", "without releasing", "self.next = first + 1", "self.next = first + 1; break"),
-    ("Reorder", "duplicate of a message", "number >= self.next", "True"),
+    ("Reorder", "passing on a duplicate", "number >= self.next", "True"),
     ("Reorder", "no timer", "waited > self.hold", "False"),
-    ("Reorder", "off by one", "waited > self.hold", "waited >= self.hold"),
+    ("Reorder", "exactly the hold", "waited > self.hold", "waited >= self.hold"),
+    ("Reorder", "waiting too long", "waited > self.hold", "waited > self.hold + 1"),
+    ("Reorder", "exactly `room`", "> self.room", ">= self.room"),
+    ("Reorder", "more than `room`", "> self.room", "> self.room + 1"),
+    ("Reorder", "holding back", "self.next in self.held", "False"),
+    ("Reorder", "order of their arrival", "return out + self.poll(now)", "return [number]"),
+    ("Reorder", "each number", "[gap] if", "[(n, n) for n in range(self.next, first)] if"),
+    ("Reorder", "before it closes", "del self.held[first]", "del self.held[first]; self.held = dict.fromkeys(self.held, now)"),
+    ("Reorder", "one hole a call", "self.held and self.ready(now)", "self.held and (self.next in self.held or not out and self.ready(now))"),
+    ("Reorder", "counting the room", "out += [gap] if first > self.next else []", "if first == 1 and len(self.held) > self.room: out.append((1, 1)); del self.held[1]; self.next = 2; continue\n            out += [gap] if first > self.next else []"),
     ("Reorder", "at each arrival", EARLIEST, "max(self.held.values())"),
     ("Reorder", "duplicate restart", NOTE, "self.held[number] = now"),
     ("Reorder", "from the next number", EARLIEST, "self.held[min(self.held)]"),
     ("Reorder", "one timer", NOTE, "self.held[number] = min([now, *self.held.values()])"),
     ("Reorder", "late message", "out = self.poll(now)", "out = []"),
-    ("Reorder", "no bound", "len(self.held) > self.room", "False"),
+    ("Reorder", "more than `room`", "len(self.held) > self.room", "False"),
     ("Joiner", "new total", "number, qty", "number, qty + self.book.get(price, 0)"),
     ("Joiner", "total is 0", " if q}", "}"),
     ("Joiner", "before any snapshot", "None, {}, []", "0, {}, []", "self.last is None and ", ""),
-    ("Joiner", "patching", " or number > self.last + 1", "", "== self.last + 1", "> self.last"),
-    ("Joiner", "listening later", "self.buffer.append((number, price, qty))", "pass"),
-    ("Joiner", "off by one", "u[0] > last", "u[0] >= last"),
-    ("Joiner", "ghosts survive", "dict(levels)", "self.book | levels"),
+    ("Joiner", "across a hole", " or number > self.last + 1", "", "== self.last + 1", "> self.last"),
+    ("Joiner", "before the snapshot", "self.buffer.append((number, price, qty))", "pass"),
+    ("Joiner", "all of the buffer", "u[0] > last", "u[0] >= last"),
+    ("Joiner", "merging", "dict(levels)", "self.book | levels"),
     ("Joiner", "does not reach", FITS, "True", "self.update(*update)", "self.book[update[1]] = update[2]; self.last = update[0]"),
     ("Joiner", "throwing the buffer", FITS, f"{FITS}; self.buffer = []"),
-    ("Joiner", "catches up", "elif number == self.last + 1", "else"),
+    ("Joiner", "applying an update that the book", "elif number == self.last + 1", "else"),
+    ("Joiner", "nothing in the buffer", "not rest or", "rest and"),
+    ("Joiner", "comes next for a hole", "number > self.last + 1", "number > self.last"),
+    ("Joiner", "includes for a hole", "number > self.last + 1", "number != self.last + 1"),
+    ("Joiner", "showed the gap", "self.last = None\n            self.buffer.append((number, price, qty))", "self.buffer += [(number, price, qty)] * (self.last is None); self.last = None"),
+    ("Joiner", "replaying", "self.buffer = []\n        for", "self.book |= {p: q for n, p, q in self.buffer if n <= last}; self.buffer = []\n        for"),
+    ("Joiner", "second hole", "rest[-1][0] == last + len(rest)", "rest[0][0] == last + 1", "self.update(*update)", "self.last, self.book[update[1]] = update[::2]"),
+    ("Joiner", "snapshot covers", FITS, f"({FITS}) and all(b[0] - a[0] == 1 for a, b in zip(self.buffer, self.buffer[1:]))"),
     ("Joiner", "slow snapshot", "self.last is None and fits", "fits"),
     ("Conflator", "twice", "values()), {}", "values()), self.queue"),
     ("Conflator", "not conflating", "update[:3]", "update"),
     ("Conflator", "without the price", "update[:3]", "update[:2]"),
     ("Conflator", "without the side", "update[:3]", "update[:3:2]"),
     ("Conflator", "without the symbol", "update[:3]", "update[1:3]"),
-    ("Conflator", "the tape", "object()", "update[:3]"),
+    ("Conflator", "conflating trades", "object()", "update[:3]"),
     ("Conflator", "equal trades", "object()", "update"),
     ("Conflator", "halts", 'in ("bid", "ask")', '!= "trade"'),
     ("Conflator", "old one's place", "self.queue.pop(key, None)", "pass"),
     ("Conflator", "total of 0", "list(self.queue.values())", "[u for u in self.queue.values() if u[3] or u[1] == 'halt']"),
-    ("Conflator", "growing", ">= self.room", "> 99"),
+    ("Conflator", "queue is full", ">= self.room", "> self.room"),
+    ("Conflator", "too soon", ">= self.room", ">= self.room - 1"),
+    ("Conflator", "not sending", "return frame", "return []"),
     ("Conflator", "replacement", " and key not in self.queue", ""),
     ("Conflator", "after a refusal", "self.cut = True", "pass"),
 ]  # fmt: skip
@@ -78,6 +96,33 @@ def test_the_pages_solution_passes_and_an_empty_class_is_accused_of_nothing(name
 def test_a_classic_mistake_is_named(case):
     name, words, *edits = case
     assert words in str(grade(name, *edits)).splitlines()[1]
+
+
+def test_every_mistake_that_can_be_named_is_made_above():
+    tables = {"Reorder": grader._REORDER, "Joiner": grader._JOIN, "Conflator": grader._CONFLATE}
+    for name, table in tables.items():
+        for _, _, mistake in table:
+            assert any(its == name and words in mistake for its, words, *_ in MISTAKES), mistake
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("Reorder", "first - 1", "first"),
+        ("Reorder", "self.next = first + 1", "self.next = first + 2"),
+        ("Joiner", "if q}", "if q > 5}"),
+        ("Conflator", "return True", "return None"),
+    ],
+)
+def test_a_failure_that_no_classic_mistake_gives_is_not_blamed_on_one(case):
+    verdict = grade(*case)
+    assert not verdict and "mistake" not in str(verdict)
+
+
+def test_the_settings_of_the_named_scenarios_cannot_be_assumed():
+    assert not grade("Reorder", "> self.hold", "> 500")
+    assert not grade("Reorder", "> self.room", "> 3")
+    assert not grade("Conflator", ">= self.room", ">= 3")
 
 
 def test_a_fault_that_no_scenario_shows_is_found_at_random_and_cut_down():

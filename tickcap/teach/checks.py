@@ -1,24 +1,37 @@
 """Checks of a learner's answers.
 
-A check prints what is wrong with an answer, never the right one. `...` stands for "not tried yet".
-It is made of data alone, so that the book's site can take it to the reader's browser.
+A check of a number says what is wrong with an answer, and never gives the right one. A check of a
+function shows the smallest case that fails, with the result that was due: it has hundreds more.
+`...` stands for "not tried yet". A check is made of data alone, so that the book's site can take it
+to the reader's browser.
 """
 
 import copy
 import inspect
+import io
+import itertools
 import math
 import numbers
+import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tickcap.teach.words import FEW, spell
+from tickcap.teach.words import spell
 
 GENERATED = 200  # cases: enough to meet a fault that shows once in thirty, 999 times in 1,000
+# One call of a learner's code is taken to be endless after this many lines, a hundred times what
+# any model solution needs. The seconds are for a loop whose lines are slow.
+MAX_LINES, MAX_SECONDS = 2_000_000, 10
+MAX_PRINTED = 1000  # characters of the failing call's printing: about a screen
+WIDTH = 70  # characters. In a longer result, the place where it goes wrong is pointed out
+# Factors by which an answer is often out, and what was probably confused.
 SLIPS = {8: "bits and bytes", 60: "seconds and minutes", 100: "a fraction and a percentage"}
 SLIPS |= {1000**power: "two units" for power in (1, 2, 3)}
 
@@ -55,6 +68,8 @@ class NumberCheck:
             advice = f"Not yet. Have you mixed up {pair}?"
             likely += [(self.expected * factor, advice), (self.expected / factor, advice)]
         near = [(sorted([x * (1 - self.rel), x / (1 - self.rel)]), words) for x, words in likely]
+        if self.unit in ("percent", "%") and self.expected <= 100:  # no share exceeds the whole
+            near[0][0][1] = min(near[0][0][1], 100)
         return [
             *((low, high, words) for (low, high), words in near),
             (-math.inf, self.expected, "Not yet: too low."),
@@ -91,8 +106,8 @@ def key(check: object) -> None:
 
 class Case(NamedTuple):
     arguments: tuple
-    result: Any
-    shorter: tuple["Case", ...] = ()  # the starts of a long case, to show in its place
+    result: Any  # or the class of the exception that is due
+    shown: str  # the arguments in the author's words, if there are any
 
 
 @dataclass(repr=False)
@@ -100,105 +115,141 @@ class FunctionCheck:
     cases: list[Case]  # smallest first
 
     def __call__(self, attempt: Any) -> Verdict:
-        if not callable(attempt):
-            return Verdict("Pass the function itself, without calling it.")
-        for case in self.cases:
-            if fault := _fault(attempt, case):
-                shorter = (_fault(attempt, start) for start in case.shorter)
-                return Verdict(next(filter(None, shorter), fault))
-        return Verdict(None)
+        def fault(case: Case) -> Any:
+            call = partial(attempt, *copy.deepcopy(case.arguments))
+            return compare(attempt, call, case.result, partial(_given, attempt, case))
+
+        return verdict(attempt, (found.words for found in map(fault, self.cases) if found))
 
 
 def function(
     reference: Callable[..., Any],
     cases: Iterable[tuple],
     generate: Callable[[np.random.Generator], tuple] | None = None,
+    show: Callable[..., str] = lambda *_: "",
 ) -> FunctionCheck:
     """A check that a function agrees with `reference` on each tuple of arguments.
 
     `generate(rng)` makes one more tuple, and is called 200 times with a seeded generator. Keep its
     cases small: all are solved here and now, and travel with the check to the reader's browser.
+    `show(*arguments)` describes a failing case whose own values would be hard to read.
     """
 
-    def solved(arguments: tuple) -> Case:
-        return Case(copy.deepcopy(arguments), _plain(reference(*copy.deepcopy(arguments))))
-
-    def starts(arguments: tuple) -> Iterator[Case]:
-        lengths = [len(x) if isinstance(x, list | np.ndarray) else 0 for x in arguments]
-        longest = max(lengths, default=0)
-        for size in [*range(1, FEW + 1), 2 * FEW, 8 * FEW] if longest > 2 * FEW else []:
-            cut = (x[:size] if n == longest else x for x, n in zip(arguments, lengths, strict=True))
-            with suppress(Exception), np.errstate(all="raise"):  # too short to have an answer
-                yield solved(tuple(cut))
-
     rng = np.random.default_rng(0)
-    made = [solved(each)._replace(shorter=(*starts(each),)) for each in cases]
-    made += [solved(generate(rng)) for _ in range(GENERATED)] if generate else []
-    return FunctionCheck(sorted(made, key=lambda case: len(spell(case.arguments))))
+    generated = [generate(rng) for _ in range(GENERATED)] if generate else []
+    made = [
+        Case(copy.deepcopy(each), _plain(reference(*copy.deepcopy(each))), show(*each))
+        for each in [*cases, *generated]
+    ]
+    return FunctionCheck(sorted(made, key=lambda case: len(case.shown or spell(case.arguments))))
 
 
-def _fault(attempt: Callable[..., Any], case: Case) -> str | None:
-    try:
-        got = _plain(attempt(*copy.deepcopy(case.arguments)))
-        if same(got, case.result):
-            return None
-        did = "returns nothing."
-        if got is not None and got is not ...:
-            did = f"returns\n    {spell(got)}\n{_difference(got, case.result)}"
-    except Exception as error:
-        did = raised(error, attempt)
+def _given(attempt: Callable[..., Any], case: Case) -> str:
+    """A case's arguments, under the names that the learner gave them."""
     names = [f"argument {n}" for n in range(1, len(case.arguments) + 1)]
     with suppress(ValueError, TypeError):
         bound = inspect.signature(attempt).bind(*case.arguments).arguments
         names = list(bound) if len(bound) == len(names) else names
-    given = "".join(f"    {n} = {spell(x)}\n" for n, x in zip(names, case.arguments, strict=True))
-    return f"Not yet. The smallest failing case is\n{given}Your function {did}"
+    each = (f"{name} = {spell(x)}" for name, x in zip(names, case.arguments, strict=True))
+    return "The smallest failing case is\n" + (case.shown or "\n".join(each))
 
 
-def raised(error: Exception, attempt: Any) -> str:
-    """An error, with the last line of the learner's own code on the way to it."""
-    module, frames = getattr(attempt, "__module__", None), traceback.walk_tb(error.__traceback__)
+class Fault(NamedTuple):
+    got: Any  # what the learner's code returned or raised
+    words: str
+
+
+class Endless(BaseException):
+    """Ends a whole check. Not an Exception, so that the learner's own `except` lets it through."""
+
+
+def verdict(attempt: Any, faults: Iterator[str]) -> Verdict:
+    """The first of some faults, which are looked for only now."""
+    if not callable(attempt):
+        return Verdict("Pass the function or class itself, without calling it.")
+    try:
+        fault = next(faults, None)
+    except Endless as endless:
+        fault = str(endless)
+    return Verdict(fault and f"Not yet. {fault}")
+
+
+class _Printed(io.StringIO):
+    def write(self, text: str) -> int:
+        return super().write(text[: MAX_PRINTED - self.tell()])
+
+
+def compare(attempt: Any, call: Callable[[], Any], due: Any, asked: Callable[[], str]) -> Any:
+    """None if a call of the learner's code gives what is due, or else its `Fault`.
+
+    Its printing is kept back. Lines are counted as a debugger would count them, since a browser's
+    Python has neither signals nor threads with which to stop a loop.
+    """
+    lines, deadline, printed = itertools.count(), time.monotonic() + MAX_SECONDS, _Printed()
+
+    def trace(*_: Any) -> Any:
+        if next(lines) > MAX_LINES or time.monotonic() > deadline:
+            raise Endless
+        return trace
+
+    debugger = sys.gettrace()
+    with redirect_stdout(printed), redirect_stderr(printed):
+        try:
+            sys.settrace(trace)
+            got = _plain(call())
+        except (Exception, SystemExit, Endless) as error:
+            got = error
+        finally:
+            sys.settrace(debugger)
+    if isinstance(got, due) if isinstance(due, type) else same(got, due):
+        return None
+    rows = {"yours:   ": _outcome(got, attempt), "expected:": _outcome(due, attempt)}
+    if len(max(rows.values(), key=len)) > WIDTH:
+        rows["where:   "] = _where(got, due)
+    rows["printed: "] = printed.getvalue().strip().replace("\n", "\n" + " " * 14)
+    words = asked() + "".join(f"\n    {name} {text}" for name, text in rows.items() if text)
+    if isinstance(got, Endless):
+        raise Endless(words)
+    return Fault(got, words)
+
+
+def _outcome(value: Any, attempt: Any) -> str:
+    """A result; or an error, with the last line of the learner's own code on the way to it."""
+    if isinstance(value, type):
+        return f"raises {value.__name__}"
+    if not isinstance(value, BaseException):
+        return "nothing (None)" if value is None else spell(value)
+    module, frames = getattr(attempt, "__module__", None), traceback.walk_tb(value.__traceback__)
     theirs = [(frame, at) for frame, at in frames if frame.f_globals.get("__name__") == module]
     line = theirs and traceback.StackSummary.extract(iter(theirs))[-1].line
-    return f"raises {type(error).__name__}: {error}" + (f", at `{line}`" if line else "")
+    did = f"raises {type(value).__name__}: {value}"
+    if isinstance(value, Endless):
+        did = "still running (an endless loop, or far too slow)"
+    return did + (f", at `{line}`" if line else "")
 
 
-def _difference(got: Any, want: Any, place: str = "") -> str:
-    """Where a result first goes wrong, and how, without the value that belongs there."""
-    it = f"`result{place}`" if place else "That"
-    if isinstance(got, dict) and isinstance(want, dict):
-        for key in got:
-            if key not in want:
-                return f"{it} should not have the key {spell(key)}."
-            if not same(got[key], want[key]):
-                return _difference(got[key], want[key], f"{place}[{spell(key)}]")
-        return f"{it} lacks a key."
-    if isinstance(got, list | tuple) and isinstance(want, list | tuple):
-        if len(got) != len(want):
-            return f"{it} has too {'many' if len(got) > len(want) else 'few'} items."
-        at = [*map(same, got, want)].index(False)
-        return _difference(got[at], want[at], f"{place}[{at}]")
-    if _kind(got) != _kind(want):
-        return f"{it} is {_kind(got)}, where {_kind(want)} is wanted."
-    if _kind(got) == "a number" and got == got:
-        return f"{it} is too {'high' if got > want else 'low'}."
-    return f"{it} is not right."
-
-
-def _kind(value: Any) -> str:
-    kinds: dict[Any, str] = {bool: "True or False", numbers.Real: "a number", str: "text"}
-    kinds |= {bytes | bytearray: "bytes", list: "a list", tuple: "a tuple", type(None): "None"}
-    found = (words for kind, words in kinds.items() if isinstance(value, kind))
-    return next(found, f"a {type(value).__name__}")
+def _where(got: Any, due: Any, place: str = "result") -> str:
+    """The first part of a long result that is wrong."""
+    if isinstance(got, list | tuple) and isinstance(due, list | tuple):
+        got, due = dict(enumerate(got)), dict(enumerate(due))
+    if not (isinstance(got, dict) and isinstance(due, dict)):
+        return "" if place == "result" else f"{place} is {spell(got)}, and should be {spell(due)}"
+    key = next(k for k in due | got if k not in got or k not in due or not same(got[k], due[k]))
+    place += f"[{spell(key)}]"
+    if key in got and key in due:
+        return _where(got[key], due[key], place)
+    return f"{place} " + (f"should be {spell(due[key])}" if key in due else "should not be there")
 
 
 def _plain(value: Any) -> Any:
-    """Arrays and generators as lists, and NumPy's numbers as Python's, at any depth."""
+    """Arrays, generators and the like as lists, and NumPy's numbers as Python's, at any depth."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range | Iterator):
+    if isinstance(value, Iterable) and not isinstance(value, str | set | frozenset):
         return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     return value
 
@@ -210,5 +261,6 @@ def same(got: Any, want: Any) -> bool:
     if isinstance(got, list | tuple) and isinstance(want, list | tuple):
         return len(got) == len(want) and all(map(same, got, want))
     if isinstance(got, numbers.Real) and isinstance(want, float):
-        return math.isclose(got, want, rel_tol=1e-6) or (math.isnan(got) and math.isnan(want))
+        near = math.isclose(got, want, rel_tol=1e-6, abs_tol=1e-9)  # 0 is seldom computed exactly
+        return near or (math.isnan(got) and math.isnan(want))
     return (got == want) is True

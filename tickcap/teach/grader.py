@@ -4,27 +4,23 @@ The package's own parser and arbiter say what is right. A failure is shown by it
 packets and columns are tried shortest first, and a wire scenario is shrunk until no part can go.
 """
 
-import contextlib
-import functools
-import io
 import itertools
-import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from functools import cache, partial
+from random import Random
 from typing import Any
 
 import numpy as np
 
 from tickcap.arbiter import Arbiter
-from tickcap.teach.checks import Verdict, raised
+from tickcap.teach.checks import GENERATED, FunctionCheck, Verdict, compare, function, verdict
 from tickcap.teach.words import spell
 from tickcap.wire.copies import ANNOUNCED, copies_in
 from tickcap.wire.framing import mold
 
 Script = tuple[tuple[int, int, int], ...]  # each packet's time in µs, first number and count
-HOLD = 500
-MAX_LINES = 100_000  # of the learner's code in one call; after that it is taken to be stuck
+HOLD = 500  # µs, in the named scenarios. Random ones vary it, so that it cannot be assumed
 
 SCENARIOS: dict[str, Script] = {
     "in order": ((0, 1, 1), (10, 2, 2)),
@@ -47,95 +43,103 @@ SCENARIOS: dict[str, Script] = {
 
 def parser(parse: Callable[[bytes], Any]) -> Verdict:
     """Grade `parse(packet)`, which returns `(first, messages)` or raises ValueError."""
-    bodies = [[], [b"a"], [b""], [b"a", b"bc"], [b"", b"a"], [b"a" * 256], [b"\x00\x01a"] * 256]
-    firsts = (1, 2**16, 2**32, 2**63)
-    sound = [mold("GRADER", first, body) for first in firsts for body in bodies]
-    sound += [mold("GRADER", 1, end=True), mold(b"\xff" * 10, 1, [b"\xff"])]
-    short = [packet for packet in sound if len(packet) < 30]
-    corrupt = [packet[:size] for packet in short for size in range(len(packet))]
-    corrupt += [packet + b"a" for packet in short]
-
-    def fault(packet: bytes) -> str | None:
-        def yours() -> Any:
-            with contextlib.suppress(ValueError):
-                result = parse(packet)
-                if not isinstance(result, tuple | list) or len(result) != 2:
-                    return result
-                return result[0], [_bytes(message) for message in result[1]]
-            return ValueError
-
-        right: Any = ValueError
-        if copies := copies_in(packet):
-            carried = np.flatnonzero(copies.size != ANNOUNCED).tolist()
-            right = int(copies.seq[0]), [*map(copies.payload, carried)]
-        parts = (packet[:10], packet[10:18], packet[18:20], packet[20:32])
-        shown = " ".join(part.hex() for part in parts).strip() + "..." * (len(packet) > 32)
-        return _compare(parse, f"the {len(packet)} bytes {shown}", yours, right)
-
-    return _first(parse, map(fault, [*sorted(sound, key=len), *sorted(corrupt, key=len)]))
+    return _packets()(parse)
 
 
 def arbiter(make: Callable[[int], Any]) -> Verdict:
     """Grade a class whose objects have `receive(now, first, messages)` and `finish()`."""
-    if not callable(make):
-        return Verdict("Pass the class itself, without calling it.")
-    fault = functools.partial(_replay, make)
-    failed = {name: script for name, script in SCENARIOS.items() if fault(script)}
-    scripts = [*failed.values()][:4] or [*itertools.islice(filter(fault, _random_scripts()), 1)]
-    if not scripts:
-        return Verdict(None)
-    smallest = min((shrink(script, _simpler, fault) for script in scripts), key=len)
-    score = f"It passes {len(SCENARIOS) - len(failed)} of {len(SCENARIOS)} named scenarios"
-    which = f'It fails "{next(iter(failed))}"' if failed else "A random one fails"
-    case = f"The smallest failing case, with a hold of {HOLD}:\n\n{fault(smallest)}"
-    return Verdict(f"Not yet. {score}.\n{which}.\n{case}")
+
+    def smallest(hold: int, scripts: list[Script]) -> str:
+        fails = partial(_replay, make, hold)
+        script = min((shrink(script, _simpler, fails) for script in scripts), key=len)
+        return f"The smallest failing case is\n\n{fails(script).words}"
+
+    def faults() -> Iterator[str]:
+        failed = {name: script for name, script in SCENARIOS.items() if _replay(make, HOLD, script)}
+        score = f"It passes {len(SCENARIOS) - len(failed)} of {len(SCENARIOS)} named scenarios."
+        for name in failed:
+            yield f'{score}\nIt fails "{name}".\n{smallest(HOLD, [*failed.values()])}'
+        for hold, script in map(_random_script, map(Random, range(GENERATED))):
+            if _replay(make, hold, script):
+                yield f"{score}\nA random one fails.\n{smallest(hold, [script])}"
+
+    return verdict(make, faults())
 
 
 def encoder(encode: Callable[[list[int]], Any]) -> Verdict:
     """Grade `encode(values)`, which returns the bytes of their zigzag deltas."""
-
-    def fault(values: list[int], data: bytes) -> str | None:
-        return _compare(encode, _show(values), lambda: _bytes(encode(list(values))), data)
-
-    return _first(encode, itertools.starmap(fault, _columns()))
+    return _columns()(encode)
 
 
 def decoder(decode: Callable[[bytes], Any]) -> Verdict:
     """Grade `decode(data)`, which returns the values that `encode` was given."""
-
-    def fault(values: list[int], data: bytes) -> str | None:
-        return _compare(decode, _show(data), lambda: _list(decode(data)), values)
-
-    return _first(decode, itertools.starmap(fault, _columns()))
+    cases = [c._replace(arguments=(c.result,), result=c.arguments[0]) for c in _columns().cases]
+    return FunctionCheck(cases)(decode)
 
 
-def _columns() -> Iterator[tuple[list[int], bytes]]:
-    """Every short column of awkward values, smallest first, with its encoding."""
+@cache
+def _packets() -> FunctionCheck:
+    """Sound packets, and then each short one cut at every byte, and with a byte to spare."""
+
+    def parsed(packet: bytes) -> Any:
+        if not (copies := copies_in(packet)):
+            return ValueError
+        carried = np.flatnonzero(copies.size != ANNOUNCED).tolist()
+        return int(copies.seq[0]), [*map(copies.payload, carried)]
+
+    def generate(rng: np.random.Generator) -> tuple[bytes]:
+        messages = [rng.bytes(size) for size in rng.integers(6, size=rng.integers(1, 5))]
+        return (mold(rng.bytes(10), int(rng.integers(1, 2**48)), messages),)
+
+    def show(packet: bytes) -> str:
+        header = (packet[:10].hex(), packet[10:18].hex(), packet[18:20].hex())
+        blocks = spell(packet[20:]) if packet[20:] else ""
+        return f"these {len(packet)} bytes: {' '.join(header)} {blocks}".strip()
+
+    bodies = [[], [b"a"], [b""], [b"a", b"bc"], [b"", b"a"], [b"a" * 256], [b""] * 256]
+    sound = [mold("GRADER", first, body) for first in (1, 2**16, 2**32, 2**63) for body in bodies]
+    sound += [mold("GRADER", 1, end=True), mold(b"\xff" * 10, 1, [b"\xff"])]
+    short = [packet for packet in sound if len(packet) < 30]
+    corrupt = [packet[:size] for packet in short for size in range(len(packet))]
+    corrupt += [packet + b"a" for packet in short]
+    first = function(parsed, zip(sound), generate, show)
+    return FunctionCheck(first.cases + function(parsed, zip(corrupt), show=show).cases)
+
+
+@cache
+def _columns() -> FunctionCheck:
+    """Every pair of awkward values, and random columns whose steps are of every size."""
+
+    def encoded(values: list[int]) -> bytes:
+        data = b""
+        for before, value in itertools.pairwise([0, *values]):
+            folded = 2 * abs(value - before) - (value < before)
+            *more, last = (folded >> at & 127 for at in range(0, folded.bit_length() or 1, 7))
+            data += bytes([*(group | 128 for group in more), last])
+        return data
+
+    def generate(rng: np.random.Generator) -> tuple[list[int]]:
+        return ([int(rng.integers(2**bits)) for bits in rng.integers(63, size=rng.integers(3, 7))],)
+
     edges = (0, 1, 63, 64, 65, 8192, 2**32, 1_790_602_200_000_000_001, 2**64 - 1)
-    for length in (1, 0, 2, 3):
-        for values in sorted(itertools.product(edges, repeat=length), key=sum):
-            data = b""
-            for before, value in itertools.pairwise([0, *values]):
-                folded = 2 * abs(value - before) - (value < before)
-                *more, last = (folded >> at & 127 for at in range(0, folded.bit_length() or 1, 7))
-                data += bytes([*(group | 128 for group in more), last])
-            yield list(values), data
+    columns = [[*values] for n in (0, 1, 2) for values in itertools.product(edges, repeat=n)]
+    return function(encoded, zip(columns), generate)
 
 
 def _messages(first: int, count: int) -> list[bytes]:
     return [b"m%d" % number for number in range(first, first + count)]
 
 
-@functools.lru_cache(1024)
-def _judge(script: Script) -> list[list[tuple[int, bytes | None]]]:
+@cache
+def _judge(hold: int, script: Script) -> list[list[tuple[int, bytes | None]]]:
     """What the package's arbiter passes on at each packet, and then at the end."""
     real, steps, start = Arbiter(first=script[0][1]), [], script[0][1]
     for packet in [*script, None]:
         if packet:
             now, first, count = packet
-            batches = [real.deliver(now, HOLD)]
+            batches = [real.deliver(now, hold)]
             real.add(copies_in(mold("GRADER", first, _messages(first, count)), now))  # type: ignore[arg-type]
-            batches.append(real.deliver(now, HOLD))
+            batches.append(real.deliver(now, hold))
         else:
             batches = [real.finish()]
         passed = {
@@ -146,56 +150,44 @@ def _judge(script: Script) -> list[list[tuple[int, bytes | None]]]:
     return steps
 
 
-def _replay(make: Callable[[int], Any], script: Script) -> str | None:
+def _replay(make: Callable[[int], Any], hold: int, script: Script) -> Any:
     calls = [("receive", now, first, _messages(first, count)) for now, first, count in script]
-    begin, rights = functools.partial(make, HOLD), _judge(script)
-    fault = play(begin, make, [*calls, ("finish",)], rights, lambda got: _list(got or []))
-    return fault and fault[0]
+    return play(make, (hold,), [*calls, ("finish",)], _judge(hold, script))
 
 
-def play(
-    begin: Callable[[], Any],
-    make: Any,
-    calls: list[Any],
-    rights: Iterable[Any],
-    read: Callable[[Any], Any] = lambda got: got,
-) -> tuple[str, bool] | None:
-    """The calls up to the first that goes wrong, if any does, and whether that gave an answer."""
-    made, answers, story = functools.cache(begin), itertools.count(), ""
+def play(make: Any, settings: tuple[int, ...], calls: list[Any], due: Iterable[Any]) -> Any:
+    """Call the methods of a new object. The first `Fault`, if any, tells the story up to it."""
+    made = cache(partial(make, *settings))  # by the first call, so that an error in it is caught
+    story = [f"{getattr(make, '__name__', 'make')}({', '.join(map(str, settings))})"]
 
     def yours(method: str, arguments: list[Any]) -> Any:
-        got = read(getattr(made(), method)(*deepcopy(arguments)))
-        if got is not None:
-            next(answers)
-        if isinstance(got, list | tuple):
-            return [tuple(item) if isinstance(item, list) else item for item in got]
-        return got
+        return getattr(made(), method)(*arguments)
 
-    for step, ((method, *arguments), right) in enumerate(zip(calls, rights, strict=True)):
-        story += f"{method}({', '.join(map(repr, arguments))})"
-        if wrong := _difference(make, functools.partial(yours, method, arguments), right):
-            return story + wrong, next(answers) > step
-        story += f" -> {right}\n"
+    for (method, *arguments), answer in zip(calls, due, strict=True):
+        story.append(f"{method}({', '.join(map(repr, arguments))})")
+        call = partial(yours, method, deepcopy(arguments))
+        if fault := compare(make, call, answer, partial("\n".join, story)):
+            return fault
+        story[-1] += f" -> {answer!r}"
     return None
 
 
-def _random_scripts() -> Iterator[Script]:
-    """Two lossy lines that batch the same messages in their own ways, with delays near the hold."""
-    dice = random.Random(1)
-    for _ in range(150):
-        packets: list[tuple[int, int, int]] = []
-        start = dice.choice((1, 1, 7))
-        for _ in "AB":
-            first = start
-            while first < start + 8:
-                count, delay = dice.choice((0, 1, 1, 2, 3)), dice.choice((0, 1, 250, 500, 501))
-                if not packets or dice.random() < 0.6:
-                    packets.append((125 * (first - start + count) + delay, first, count))
-                first += count
-        yield tuple(sorted(packets, key=lambda packet: packet[0]))
+def _random_script(dice: Random) -> tuple[int, Script]:
+    """A hold, and two lossy lines that batch the same messages differently, with delays near it."""
+    packets: list[tuple[int, int, int]] = []
+    hold, start = dice.choice((HOLD, HOLD // 2)), dice.choice((1, 1, 7))
+    for _ in "AB":
+        first = start
+        while first < start + 8:
+            count, delay = dice.choice((0, 1, 1, 2, 3)), dice.choice((0, 1, 250, 500, 501))
+            if not packets or dice.random() < 0.6:
+                packets.append((125 * (first - start + count) + delay, first, count))
+            first += count
+    return hold, tuple(sorted(packets, key=lambda packet: packet[0]))
 
 
 def shrink(script: Any, simpler: Callable[[Any], Iterable[Any]], fails: Any) -> Any:
+    """Swap a failing script for a simpler one that fails, for as long as there is one."""
     while smaller := next(filter(fails, simpler(script)), None):
         script = smaller
     return script
@@ -218,62 +210,3 @@ def _simpler(script: Script) -> Iterator[Script]:
                     lower[rows, column] -= spare >> halvings
                     if (np.diff(lower[:, 0]) >= least_pauses).all():
                         yield tuple(map(tuple, lower.tolist()))
-
-
-def _first(solution: Any, faults: Iterable[str | None]) -> Verdict:
-    if not callable(solution):
-        return Verdict("Pass the function itself, without calling it.")
-    return Verdict(next(filter(None, faults), None))
-
-
-def _compare(solution: Any, given: str, yours: Callable[[], Any], right: Any) -> str | None:
-    wrong = _difference(solution, yours, right)
-    return wrong and f"Not yet. The smallest failing case is {given}{wrong}"
-
-
-class _Stuck(BaseException):
-    """Not an Exception, so that the learner's own `except` lets it through."""
-
-
-def _difference(solution: Any, yours: Callable[[], Any], right: Any) -> str | None:
-    """Run the learner's code, with its printing kept back and its endless loops cut short."""
-    lines, printed, tracer = itertools.count(), io.StringIO(), sys.gettrace()
-
-    def trace(frame: Any, *_: Any) -> Any:
-        if next(lines) > MAX_LINES:
-            raise _Stuck
-        return trace if frame.f_globals.get("__name__") == module else None
-
-    module = getattr(solution, "__module__", None)
-    try:
-        with contextlib.redirect_stdout(printed):
-            sys.settrace(trace)
-            got = yours()
-            sys.settrace(tracer)
-        if got == right:
-            return None
-        did = _show(got)
-    except _Stuck:
-        did = f"still running after {MAX_LINES:,} lines"
-    except Exception as error:
-        did = raised(error, solution)
-    finally:
-        sys.settrace(tracer)
-    said = f"\n    printed:  {printed.getvalue()[:500].strip()}" if printed.tell() else ""
-    return f"\n    yours:    {did}\n    expected: {_show(right)}{said}"
-
-
-def _bytes(value: Any) -> Any:
-    return bytes(value) if isinstance(value, bytearray | memoryview) else value
-
-
-def _list(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterable) else value
-
-
-def _show(value: Any) -> str:
-    if value is ValueError:
-        return "raises ValueError"
-    if isinstance(value, bytes):
-        return f"the bytes {value[:24].hex(' ')}" if value else "no bytes"
-    return "nothing" if value is None else spell(value)
