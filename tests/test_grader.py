@@ -251,7 +251,7 @@ def test_a_wrong_encoder_is_shown_its_smallest_column(old, new, case):
 
 def test_a_decoder_of_unsigned_deltas_fails_on_one_step_down():
     fault = grader.decoder(with_slip(decode, " ^ -(n & 1)", "")).fault
-    assert "02 01>\n    yours:    [1, 1]\n    expected: [1, 0]" in fault
+    assert "\n    yours:    [1, 1]\n    expected: [1, 0]" in fault
 
 
 def test_an_endless_loop_is_stopped_and_any_debugger_is_put_back():

@@ -30,7 +30,8 @@ FITS = "not rest or rest[-1][0] == last + len(rest)"
 MISTAKES = [
     ("Reorder", "with no wait", "waited > self.hold", "True"),
     ("Reorder", "without releasing", "self.next = first + 1", "self.next = first + 1; break"),
-    ("Reorder", "passing on a duplicate", "number >= self.next", "True"),
+    ("Reorder", "keeping a duplicate", "number >= self.next", "True"),
+    ("Reorder", "passing on a duplicate", "return out + self.poll(now)", "return out + [number] * (number < self.next) + self.poll(now)"),
     ("Reorder", "no timer", "waited > self.hold", "False"),
     ("Reorder", "exactly the hold", "waited > self.hold", "waited >= self.hold"),
     ("Reorder", "waiting too long", "waited > self.hold", "waited > self.hold + 1"),

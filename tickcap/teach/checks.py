@@ -6,7 +6,6 @@ function shows the smallest case that fails, with the result that was due: it ha
 to the reader's browser.
 """
 
-import copy
 import inspect
 import io
 import itertools
@@ -17,6 +16,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -68,7 +68,7 @@ class NumberCheck:
             advice = f"Not yet. Have you mixed up {pair}?"
             likely += [(self.expected * factor, advice), (self.expected / factor, advice)]
         near = [(sorted([x * (1 - self.rel), x / (1 - self.rel)]), words) for x, words in likely]
-        if self.unit in ("percent", "%") and self.expected <= 100:  # no share exceeds the whole
+        if self.unit in ("percent", "per cent", "%") and self.expected <= 100:  # a share of a whole
             near[0][0][1] = min(near[0][0][1], 100)
         return [
             *((low, high, words) for (low, high), words in near),
@@ -116,7 +116,7 @@ class FunctionCheck:
 
     def __call__(self, attempt: Any) -> Verdict:
         def fault(case: Case) -> Any:
-            call = partial(attempt, *copy.deepcopy(case.arguments))
+            call = partial(attempt, *deepcopy(case.arguments))
             return compare(attempt, call, case.result, partial(_given, attempt, case))
 
         return verdict(attempt, (found.words for found in map(fault, self.cases) if found))
@@ -136,11 +136,8 @@ def function(
     """
 
     rng = np.random.default_rng(0)
-    generated = [generate(rng) for _ in range(GENERATED)] if generate else []
-    made = [
-        Case(copy.deepcopy(each), _plain(reference(*copy.deepcopy(each))), show(*each))
-        for each in [*cases, *generated]
-    ]
+    cases = [*cases, *(generate(rng) for _ in range(GENERATED) if generate)]
+    made = (Case(deepcopy(each), _plain(reference(*deepcopy(each))), show(*each)) for each in cases)
     return FunctionCheck(sorted(made, key=lambda case: len(case.shown or spell(case.arguments))))
 
 

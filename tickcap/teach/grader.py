@@ -51,7 +51,7 @@ def arbiter(make: Callable[[int], Any]) -> Verdict:
 
     def smallest(hold: int, scripts: list[Script]) -> str:
         fails = partial(_replay, make, hold)
-        script = min((shrink(script, _simpler, fails) for script in scripts), key=len)
+        script = min((shrink(script, fails, _lower) for script in scripts), key=len)
         return f"The smallest failing case is\n\n{fails(script).words}"
 
     def faults() -> Iterator[str]:
@@ -186,20 +186,18 @@ def _random_script(dice: Random) -> tuple[int, Script]:
     return hold, tuple(sorted(packets, key=lambda packet: packet[0]))
 
 
-def shrink(script: Any, simpler: Callable[[Any], Iterable[Any]], fails: Any) -> Any:
-    """Swap a failing script for a simpler one that fails, for as long as there is one."""
-    while smaller := next(filter(fails, simpler(script)), None):
-        script = smaller
-    return script
+def shrink(script: Any, fails: Any, lower: Callable[[Any], Iterable[Any]] = lambda _: ()) -> Any:
+    """Drop a step of a failing script, or take a `lower` one, for as long as it still fails."""
+    shorter = (script[:at] + script[at + 1 :] for at in range(len(script)) if len(script) > 1)
+    smaller = next(filter(fails, itertools.chain(shorter, lower(script))), None)
+    return shrink(smaller, fails, lower) if smaller else script
 
 
-def _simpler(script: Script) -> Iterator[Script]:
-    """Scripts with a packet fewer, or with lower times, numbers or counts.
+def _lower(script: Script) -> Iterator[Script]:
+    """Scripts with lower times, numbers or counts.
 
     None has a new heartbeat or a new tie in time, which would hide the fault behind another rule.
     """
-    if len(script) > 1:
-        yield from (script[:at] + script[at + 1 :] for at in range(len(script)))
     table = np.array(script, np.int64)
     least_pauses = np.diff(table[:, 0]).clip(max=1)
     for column, floor in enumerate((0, 1, 1)):

@@ -92,6 +92,7 @@ _REORDER: Mistakes = [
     ("0:2", [(1, 1), 2], "declaring a gap with no wait"),
     ("0:2 1:3 10:1", [1], "filling a hole without releasing what waited behind it"),
     ("0:1 10:1", [1], "passing on a duplicate"),
+    ("0:1 10:1 9000", [1], "keeping a duplicate of a message that has passed"),
     ("0:2 9000", [], "no timer: a hole before a lull must become a gap too"),
     ("0:4 9000", [(1, 1), (2, 2), (3, 3), 4], "a gap for each number, not one for the hole"),
     ("0:2 500", [(1, 1), 2], "giving up too soon: a wait of exactly the hold time is in time"),
@@ -232,9 +233,5 @@ def _faults(
         yield score + (f"\nThe likely mistake: {likely[0]}." if is_named else "") + f"\n\n{words}"
     for settings, script in map(random, map(Random, range(GENERATED))):
         if fails(settings, script):
-            script = shrink(script, _shorter, partial(fails, settings))
+            script = shrink(script, partial(fails, settings))
             yield f"{score} A random one fails.\n\n{fails(settings, script).words}"
-
-
-def _shorter(script: Script) -> Iterator[Script]:
-    return (script[:at] + script[at + 1 :] for at in range(len(script)))
