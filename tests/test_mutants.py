@@ -1,0 +1,330 @@
+"""The checks of the coding exercises, tested by small changes to every model solution.
+
+A mutant that behaves unlike its solution must be refused. Whether it does is judged without the
+check: both are run on a thousand further inputs, from the chapter's generator under another seed
+or, for a grader, from a generator here. `-k NAME` tests one chapter. It prints the counts and the
+mutants that seemed equivalent: read those, for one that is not shows what a generator never makes.
+"""
+
+import ast
+import itertools
+import os
+import pickle
+import resource
+import signal
+import sys
+import types
+from collections import Counter
+
+import numpy as np
+import plain
+import pytest
+from runner import binds, uses
+
+from tickcap import teach
+from tickcap.teach import checks, grader, handler_grader
+from tickcap.wire.framing import mold
+
+SOURCES = {source.stem: source for source in plain.chapters()}
+FURTHER = 1000  # inputs
+# What becomes of a mutant, and the status with which its process says so. One that the check itself
+# cannot stop is stuck inside a single call of C, such as `set(range(10**12))`.
+FATES = {10: "refused", 11: "equivalent", 12: "survived", -signal.SIGPROF: "stuck in C"}
+
+
+# Mutants
+
+OPERATORS = {
+    "Lt": "LtE Gt", "LtE": "Lt Eq", "Gt": "GtE Lt", "GtE": "Gt Eq", "Eq": "NotEq GtE LtE",
+    "NotEq": "Eq Lt Gt", "In": "NotIn", "NotIn": "In", "Is": "IsNot", "IsNot": "Is",
+    "Add": "Sub", "Sub": "Add", "Mult": "Add", "Div": "Mult FloorDiv", "FloorDiv": "Div Mod",
+    "Mod": "FloorDiv", "LShift": "RShift", "RShift": "LShift", "BitAnd": "BitOr", "BitOr": "BitAnd",
+    "BitXor": "BitOr", "And": "Or", "Or": "And",
+}  # fmt: skip
+NAMES = {"min": "max", "max": "min", "any": "all", "all": "any", "sorted": "list", "set": "list"}
+NAMES |= {"bisect_left": "bisect_right", "bisect_right": "bisect_left", "popleft": "pop"}
+TEXTS = {"left": "right", "right": "left", "big": "little", "little": "big"}
+
+
+def changes(node):
+    """Each small change to one node, as a field and its new value."""
+
+    def others(operator):
+        return [getattr(ast, name)() for name in OPERATORS.get(type(operator).__name__, "").split()]
+
+    def swaps(items):
+        return [
+            [*items[:n], b, a, *items[n + 2 :]]
+            for n, (a, b) in enumerate(itertools.pairwise(items))
+        ]
+
+    for field, value in ast.iter_fields(node):
+        new = []
+        if field == "op":
+            new = others(value)
+        elif field == "ops":
+            new = [
+                [*value[:n], op, *value[n + 1 :]]
+                for n, old in enumerate(value)
+                for op in others(old)
+            ]
+        elif field in ("id", "attr") and value in NAMES:
+            new = [NAMES[value]]
+        elif isinstance(node, ast.Constant) and field == "value":
+            if isinstance(value, int | float):
+                new = [not value] if isinstance(value, bool) else [value + 1, value - 1]
+            new += [TEXTS[value]] if value in TEXTS else []
+        elif field in ("args", "elts") and isinstance(value, list):  # of a call, a def or a tuple
+            new = swaps(value)
+        elif field == "test":
+            new = [ast.Constant(True), ast.Constant(False)]
+        elif field == "iter":
+            new = [
+                ast.parse(f"[*({ast.unparse(value)})][{cut}]").body[0].value
+                for cut in (":1", "1:", ":-1")
+            ]
+        elif field in ("body", "orelse", "ifs", "values", "keywords") and isinstance(value, list):
+            filler = [ast.Pass()] * (field == "body" and len(value) == 1)
+            new = [value[:n] + value[n + 1 :] + filler for n in range(len(value))]
+        elif field == "left" and isinstance(node, ast.BinOp):
+            new = [node.right]
+        yield from ((field, each) for each in new)
+
+
+def mutants(source):
+    """Every source that is one change away, and compiles."""
+    tree, found = ast.parse(source), {}
+    for node in [*ast.walk(tree)][1:]:
+        for field, value in changes(node):
+            old = getattr(node, field)
+            setattr(node, field, value)
+            found[ast.unparse(tree)] = None
+            setattr(node, field, old)
+    return [text for text in found if text != ast.unparse(tree) and binds(text)]
+
+
+def difference(source, mutant):
+    old, new = source.splitlines(), mutant.splitlines()
+    at = next(n for n, (a, b) in enumerate(itertools.zip_longest(old, new)) if a != b)
+    return f"`{old[at].strip()}` -> " + (f"`{new[at].strip()}`" if len(new) >= len(old) else "cut")
+
+
+# Inputs for the graders, which owe nothing to the graders' own. A class's are a list of calls.
+
+
+def a_packet(rng):
+    messages = [
+        rng.bytes(rng.choice([0, 1, 7, 300]))
+        for _ in range(rng.choice([0, 1, 3, 260]) if rng.random() < 0.1 else rng.integers(4))
+    ]
+    packet = mold(
+        rng.bytes(10),
+        int.from_bytes(rng.bytes(8)),
+        messages,
+        end=not messages and rng.random() < 0.3,
+    )
+    return (
+        rng.choice([packet, packet, packet[: rng.integers(len(packet))], packet + b"\0", None])
+        or packet,
+    )
+
+
+def a_column(rng):
+    return (
+        [
+            int.from_bytes(rng.bytes(8)) >> int(rng.integers(40, 65) if rng.random() < 0.8 else 0)
+            for _ in range(rng.integers(8))
+        ],
+    )
+
+
+def an_encoding(rng):
+    tails = [
+        [*rng.integers(128, 256, rng.integers(4)), rng.integers(1, 128)]
+        for _ in range(rng.integers(5))
+    ]
+    return (
+        bytes([*[128] * 8, 2, *map(int, itertools.chain(*tails))]),
+    )  # from high up, so no value is negative
+
+
+def times(rng):
+    return np.cumsum(rng.integers(5, size=14)).tolist()
+
+
+def packets(rng):
+    firsts, counts = rng.integers(1, 12, 14).tolist(), rng.integers(4, size=14).tolist()
+    bodies = [
+        [b"%d" % (first + n) for n in range(count)]
+        for first, count in zip(firsts, counts, strict=True)
+    ]
+    calls = [("receive", *each) for each in zip(times(rng), firsts, bodies, strict=True)]
+    return [(int(rng.integers(9)),), *calls[: rng.integers(1, 15)], ("finish",)]
+
+
+def arrivals(rng):
+    calls = [
+        ("receive", now, int(rng.integers(1, 14))) if rng.random() < 0.8 else ("poll", now)
+        for now in times(rng)
+    ]
+    return [tuple(rng.integers(9, size=2).tolist()), *calls]
+
+
+def updates(rng):
+    stream, calls = [tuple(pair) for pair in rng.integers(4, size=(14, 2)).tolist()], [()]
+    for number, change in enumerate(stream, 1):
+        last = int(np.clip(number + rng.integers(-4, 3), 0, len(stream)))
+        book = {price: qty for price, qty in dict(stream[:last]).items() if qty}
+        calls += [("snapshot", last, book)] * (rng.random() < 0.4)
+        calls += [("update", number, *change)] * (rng.random() < 0.8)
+    return calls
+
+
+def puts(rng):
+    kinds = rng.choice(["bid", "ask", "trade", "auction"], 14).tolist()
+    calls = [
+        ("put", ("XY"[rng.integers(2)], kind, *rng.integers(2, size=2).tolist())) for kind in kinds
+    ]
+    return [
+        (int(rng.integers(1, 9)),),
+        *[("flush",) if rng.random() < 0.2 else call for call in calls],
+        ("flush",),
+    ]
+
+
+INPUTS = {
+    grader.parser: a_packet, grader.encoder: a_column, grader.decoder: an_encoding,
+    grader.arbiter: packets, handler_grader.reorder: arrivals, handler_grader.joiner: updates,
+    handler_grader.conflator: puts,
+}  # fmt: skip
+
+
+def behaviour(solution, given):
+    given = pickle.loads(given)
+    try:
+        if not isinstance(solution, type):
+            return checks._plain(solution(*given))
+        made = solution(*given[0])
+        return [checks._plain(getattr(made, method)(*rest)) for method, *rest in given[1:]]
+    except Exception as error:
+        return type(error)
+
+
+# The chapter
+
+
+def statements(name):
+    """Each statement of a chapter but the learner's, with the exercise that it solves, if any."""
+    for label, solving, cell in plain.pieces(plain.read(SOURCES[name]), ()):
+        if not isinstance(cell, str) and "attempt" not in cell.metadata.get("tags", []):
+            code = "\n".join(line for line in cell.source.split("\n") if not line.startswith("%"))
+            yield from ((solving and label, node) for node in ast.parse(code).body)
+
+
+def altered(node):
+    """The names whose objects a statement may change: `a.append(1)` and `b[0] = 1`."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return set()
+    inner = [*ast.walk(node)]
+    targets = [
+        n.value.func for n in inner if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)
+    ]
+    targets += [n for n in inner if isinstance(getattr(n, "ctx", None), ast.Store)]
+    holders = [n.value for n in targets if isinstance(n, ast.Attribute | ast.Subscript)]
+    return {n.id for holder in holders for n in ast.walk(holder) if isinstance(n, ast.Name)}
+
+
+def needed(nodes, names):
+    """The places of the statements that these names depend on. A whole chapter is slow to run."""
+    modules = set().union(
+        *(binds(ast.unparse(n)) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom))
+    )
+    kept = []
+    for at, node in reversed([*enumerate(nodes)]):
+        source = ast.unparse(node)
+        if (binds(source) | altered(node) - modules) & names:
+            kept.insert(0, at)
+            replaces = isinstance(node, ast.Assign | ast.FunctionDef | ast.ClassDef)
+            names = names - (binds(source) if replaces else set()) | uses(source)
+    return kept
+
+
+def exercises(name, scope):
+    """Run what a chapter's checks need. Yields each check, its solution's name and its source."""
+    labels, nodes = zip(*statements(name), strict=True)
+    defined = {
+        (label, n.name) for label, n in zip(labels, nodes, strict=True) if hasattr(n, "name")
+    }
+    asked, wanted = {}, set()
+    for at, node in enumerate(nodes):
+        test = node.test if labels[at] and isinstance(node, ast.Assert) else None
+        for call in getattr(test, "values", [test]):  # `assert check(f) and check(g)`
+            names = [ast.unparse(each) for each in getattr(call, "args", [])]
+            if len(names) == 1 and (labels[at], names[0]) in defined:
+                asked.setdefault(at, []).append((ast.unparse(call.func), names[0]))
+                wanted |= {*needed(nodes[:at], uses(ast.unparse(call)))}
+    for at, node in enumerate(nodes):
+        if at in wanted:
+            exec(ast.unparse(node), scope)
+        for check, solution in asked.get(at, []):
+            own = [nodes[n] for n in needed(nodes[:at], {solution}) if labels[n] == labels[at]]
+            yield eval(check, scope), solution, "\n".join(map(ast.unparse, own))
+
+
+def fate(mutant, name, scope, check, known):
+    """Tried in a process of its own, which is ended if the mutant takes all the time or memory."""
+    if pid := os.fork():
+        return FATES.get(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), "crashed the check")
+    status = 10
+    try:
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        signal.setitimer(signal.ITIMER_PROF, 2)
+        exec(mutant, scope)
+        status = 1
+        status = 12 if check(scope[name]) else 10
+        signal.signal(signal.SIGPROF, lambda *_: os._exit(status))
+        if status == 12 and all(checks.same(behaviour(scope[name], x), y) for x, y in known):
+            status = 11
+    finally:
+        os._exit(status)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", SOURCES)
+def test_every_mutant_that_behaves_differently_is_refused(name, monkeypatch, capsys):
+    generators, chapter = {}, types.ModuleType("chapter")
+
+    def function(reference, cases, generate=None, **options):
+        check = checks.function(reference, cases, generate, **options)
+        generators[id(check)] = generate
+        return check
+
+    monkeypatch.setattr(teach, "function", function)
+    monkeypatch.setattr(checks, "MAX_LINES", 100_000)
+    monkeypatch.setitem(sys.modules, "chapter", chapter)
+    scope, counts, faults, notes = vars(chapter), Counter(), [], []
+    for check, solution, source in exercises(name, scope):
+        is_grader = isinstance(check, types.FunctionType)
+        generate = INPUTS[check] if is_grader else generators[id(check)]
+        assert check(scope[solution])
+        counts.update(["solutions"] + ["graded"] * is_grader)
+        if not generate:
+            faults.append(f"{solution}: its check has no generated cases")
+            continue
+        rng = np.random.default_rng(1)
+        inputs = [pickle.dumps(generate(rng)) for _ in range(FURTHER)]
+        known = [(given, behaviour(scope[solution], given)) for given in inputs]
+        assert fate(source, solution, scope, check, known) == "equivalent"
+        for mutant in mutants(source):
+            outcome = fate(mutant, solution, scope, check, known)
+            counts.update(["mutants", outcome])
+            if outcome != "refused":
+                said = f"{solution}: {outcome}: {difference(source, mutant)}"
+                (notes if outcome in ("equivalent", "stuck in C") else faults).append(said)
+    capsys.readouterr()
+    with capsys.disabled():
+        print("", *notes, f"{name}: {dict(counts)}", sep="\n")
+    assert not faults, "\n".join(["", *faults])
+    made = SOURCES[name].read_text().count("teach.function(")
+    assert counts["solutions"] - counts["graded"] >= made, "no solution asserts one of the checks"
