@@ -9,6 +9,7 @@ import argparse
 import ast
 import contextlib
 import html
+import itertools
 import random
 import re
 import shutil
@@ -62,9 +63,11 @@ def settings(source, seeds, mixtures, alone=True):
     allowed, dice = ranges(source), random.Random(source.stem)
     found = [{}, *({name: end} for name in allowed for end in ends(allowed[name]))] * alone
     found += [{"seed": 7 + step} for step in range(seeds)]
-    for _ in range(mixtures):
-        mixture = {name: dice.choice(ends(rule)) for name, rule in allowed.items()}
-        found.append(mixture | {"seed": dice.randint(*allowed.get("seed", (0, 1000)))})
+    first, last = allowed.pop("seed", (0, 1000))
+    corners = list(itertools.product(*map(ends, allowed.values())))
+    dice.shuffle(corners)
+    for corner in itertools.islice(itertools.cycle(corners), mixtures):
+        found.append({"seed": dice.randint(first, last), **dict(zip(allowed, corner, strict=True))})
     return found
 
 
