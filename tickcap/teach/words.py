@@ -1,13 +1,14 @@
 """What keeps a chapter's words true at any parameters, and values as a learner is shown them."""
 
 import inspect
+import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-FEW = 8  # rows of a table; a list may have twice as many items, and bytes eight times
+FEW = 8  # rows of a table; a list may have eight times as many items
 
 
 class ChapterError(ValueError):
@@ -64,17 +65,18 @@ def share(part: float) -> str:
 
 
 def spell(value: Any) -> str:
-    """A value in full if it is small, its start if not, and records as a table."""
+    """A value in full, or the start of a long list. Records are a table, and bytes <00 ff>."""
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
         return _table(np.atleast_1d(value))
     if isinstance(value, np.ndarray | np.generic):
         return spell(value.tolist())
-    if isinstance(value, bytes | bytearray) and not (value.isascii() and len(value) <= 2 * FEW):
-        more = f" and {len(value) - 8 * FEW:,} more" if len(value) > 8 * FEW else ""
-        return f"the bytes {value[: 8 * FEW].hex(' ')}{more}"
+    if isinstance(value, bytes | bytearray) and not re.fullmatch(rb"[ -~]{0,64}", value):
+        run = r"(\w\w)( \1){15,}"  # of one byte: counted, so that none need be left out
+        hexed = re.sub(run, lambda m: f"({m[1]} × {len(m[0].split())})", value.hex(" "))
+        return f"<{hexed}>"
     if not isinstance(value, list | tuple | dict):
         return repr(value).replace("\n", "\n    ")
-    items = [spell(item) for item in islice(value, 2 * FEW)]
+    items = [spell(item) for item in islice(value, 8 * FEW)]
     if isinstance(value, dict):
         items = [f"{key}: {spell(item)}" for key, item in zip(items, value.values(), strict=False)]
     items += [f"and {len(value) - len(items):,} more"] * (len(value) > len(items))
