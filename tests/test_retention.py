@@ -196,7 +196,7 @@ SAVED = {
 @pytest.mark.parametrize("how", SAVED)
 def test_prices_read_the_same_after_a_spreadsheet_saves_them(tmp_path, how):
     (tmp_path / "p.csv").write_bytes(SAVED[how](data_path("prices.csv").read_text()))
-    assert tc.cost(12, prices=tmp_path / "p.csv") == tc.cost(12)
+    assert tc.cost(12, prices=tmp_path / "p.csv").to_dict() == tc.cost(12).to_dict()
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_utf_16_is_refused_with_the_way_to_save_it(tmp_path):
 
 
 def test_prices_that_are_already_read_give_the_same_bill():
-    assert tc.cost(12, prices=read_prices()) == tc.cost(12)
+    assert tc.cost(12, prices=read_prices()).to_dict() == tc.cost(12).to_dict()
 
 
 @pytest.mark.parametrize("number", ["1,234", "1.234"])

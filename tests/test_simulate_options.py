@@ -120,8 +120,8 @@ def test_the_fields_that_are_noise_in_real_blocks_are_noise_here(session):
 
 
 def test_a_seed_gives_the_same_bytes_for_ever(session):
-    digest = hashlib.sha256(b"".join(p for *_, p in datagrams(session.lines[1])))
-    assert digest.hexdigest()[:16] == "493a1bbacc0af110"
+    digest = hashlib.sha256(session.lines[1].read_bytes())
+    assert digest.hexdigest()[:16] == "6901d4da1c28a488"
 
 
 def test_the_command_writes_what_the_session_holds(tmp_path):

@@ -1,5 +1,6 @@
 """`tickcap cost`, and the options that `tickcap measure` shares with it."""
 
+from dataclasses import Field, fields
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,29 +9,7 @@ import typer
 
 from tickcap import retention
 from tickcap.cli import common as c
-from tickcap.retention import Plan
 from tickcap.support.text import size_text, usd_text
-
-OPTIONS: dict[str, tuple[Any, str]] = {
-    "messages_per_day": (float | None, "Your own volume, such as 2.5e9."),
-    "volume": (str | None, "Or a row of the volume file, such as opra-plan-2026-07."),
-    "years": (float, "How long a day is kept."),
-    "tiers": (str, "Classes and their trading days; the last keeps the rest."),
-    "provider": (
-        str | None,
-        "aws (the default), google, azure, r2, own, or one of your price file.",
-    ),
-    "growth": (float, "Of the volume, a year: 0.1 is 10%."),
-    "copies": (int, "Full copies kept."),
-    "object_mb": (float, "Size of a stored file."),
-    "reads_per_year": (float, "Share of the store read back a year."),
-    "egress": (float, "Share of what is read that leaves the provider's network."),
-    "move_small": (bool, "Move objects under 128 KB to colder tiers too."),
-    "days_per_year": (float, "Trading days."),
-    "billing": (str, "provider, or storage alone: published (GB = 10^9), binary, or banded."),
-    "prices": (Path | None, "Your copy of prices.csv."),
-    "volumes": (Path | None, "Your copy of volumes.csv."),
-}
 
 
 def _plan(**options: Any) -> dict[str, Any]:
@@ -38,12 +17,13 @@ def _plan(**options: Any) -> dict[str, Any]:
     return options
 
 
-def _option(name: str, kind: Any, text: str) -> Parameter:
-    typed = Annotated[kind, typer.Option(help=text)]  # type: ignore[valid-type]
-    return Parameter(name, Parameter.KEYWORD_ONLY, default=getattr(Plan, name), annotation=typed)
+def _option(field: Field) -> Parameter:
+    kind = Path | None if field.name in ("prices", "volumes") else field.type
+    typed = Annotated[kind, typer.Option(help=field.metadata["meaning"])]  # type: ignore[valid-type]
+    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=typed)
 
 
-with_cost_options = c.with_options("plan", [_option(n, *o) for n, o in OPTIONS.items()], _plan)
+with_cost_options = c.with_options("plan", list(map(_option, fields(retention.Plan))), _plan)
 
 
 @with_cost_options

@@ -10,37 +10,25 @@ from tickcap.cli import common
 
 def simulate(
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where the files go.")],
-    feed: Annotated[
-        str, Option(metavar="stocks|options", help="Nasdaq's TotalView-ITCH, or OPRA.")
-    ] = "stocks",
-    minutes: Annotated[
-        float | None,
-        Option(help="Length, from 09:30. At most 630.", show_default="10; options 0.25"),
-    ] = None,
+    feed: Annotated[str, Option(metavar="stocks|options", help="TotalView or OPRA.")] = "stocks",
+    minutes: Annotated[float | None, Option(help="Length, from 09:30. At most 630.")] = None,
     seed: Annotated[int, Option(help="One seed gives the same bytes everywhere.")] = 1,
-    instruments: Annotated[
-        int | None, Option(help="Stocks, or underlyings.", show_default="2; options 8")
-    ] = None,
-    rate: Annotated[
-        float | None, Option(help="Messages a second.", show_default="431; options 40,000")
-    ] = None,
-    exchanges: Annotated[int | None, Option(help="Of options, 1 to 20.", show_default="18")] = None,
-    channels: Annotated[int | None, Option(help="Of options, 1 to 96.", show_default="4")] = None,
+    instruments: Annotated[int | None, Option(help="Stocks, or underlyings.")] = None,
+    rate: Annotated[float | None, Option(help="Messages a second.")] = None,
+    exchanges: Annotated[int | None, Option(help="Of options, 1 to 20.")] = None,
+    channels: Annotated[int | None, Option(help="Of options, 1 to 96.")] = None,
     loss: Annotated[float, Option(help="Each line's chance of losing a packet.")] = 0.0005,
-    packing: Annotated[
-        str | None,
-        Option(
-            metavar="TIME", help="How long a packet waits to fill.", show_default="0; options 2.5us"
-        ),
-    ] = None,
+    packing: Annotated[str | None, Option(metavar="TIME", help="A packet's wait to fill.")] = None,
     date: Annotated[str, Option(metavar="YYYY-MM-DD", help="The trading day.")] = "2026-09-28",
-    format: Annotated[
-        str | None,
-        Option(metavar="rec|pcap", help="Of the lines.", show_default="rec; options pcap"),
-    ] = None,
+    format: Annotated[str | None, Option(metavar="rec|pcap", help="Of the lines.")] = None,
     as_json: common.Json = False,
 ) -> None:
-    """Write a simulated feed as two lines delivered it, and the truth: all that was sent."""
+    """Write a simulated feed as two lines delivered it, and the truth: all that was sent.
+
+    By default, stocks are 10 minutes of 2 instruments at 431 messages a second, with no packing,
+    as rec. Options are 0.25 minutes of 8 underlyings at 40,000, from 18 exchanges on 4 channels,
+    with 2.5us of packing, as pcap.
+    """
     from tickcap.sim import session as sim
 
     packing_ns = None if packing is None else common.duration_ns(packing)
@@ -48,10 +36,9 @@ def simulate(
         minutes, seed, instruments, feed=feed, rate=rate, loss=loss, packing_ns=packing_ns,
         date=date, exchanges=exchanges, channels=channels,
     )  # fmt: skip
-    about_bytes = session.messages * (
-        210 if feed == "options" else 246 if format == "pcap" else 154
-    )
-    with common.progress("Simulating", about_bytes) as advance:
+    # Roughly what a message adds to the three files, for the progress bar.
+    each = 210 if feed == "options" else 246 if format == "pcap" else 154
+    with common.progress("Simulating", each * session.messages) as advance:
         sizes = {str(path): path.stat().st_size for path in session.write(output, format, advance)}
     if as_json:
         summary = {"messages": session.messages, "session": session.name, "date": str(session.date)}

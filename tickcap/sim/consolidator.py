@@ -6,19 +6,19 @@ a side whose best has passed to another exchange. A series always travels on the
 of OPRA's "lines"), and each channel numbers its own messages.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tickcap.sim.dice import Dice
-from tickcap.sim.network import SENT, Datagrams, batch
+from tickcap.sim.encoding import write_fields
+from tickcap.sim.network import SENT, Datagrams, fill_packets
 from tickcap.sim.options import MESSAGE, PARTICIPANTS
-from tickcap.support.jit import inline, kernel, store_be
+from tickcap.support.jit import inline, kernel
 from tickcap.wire import pillar
-from tickcap.wire.fields import Fields, length
+from tickcap.wire.fields import length
 from tickcap.wire.pillar import ABSENT, APPENDED, QUOTED, UNCHANGED
 
 _HEADER, _APPENDAGE = length(pillar.BLOCK), length(pillar.APPENDAGE)
+_ROOM = pillar.MAX_BLOCK - _HEADER  # for the messages of one block
 _SHORT, _LONG, _TRADE, _CONTROL, _NOT_FIRM = b"qkaHF"
 _LETTERS = np.array([*PARTICIPANTS, 0], np.int64)
 _NOBODY = len(PARTICIPANTS)
@@ -28,15 +28,6 @@ _INDICATORS[tuple(pillar.FATES[ord("A") : ord("Q")].T)] = range(ord("A"), ord("Q
 # One exchange's bid or offer. `since` counts messages, and is 0 if there is none that can be best.
 _STANDING = np.dtype([("price", "i4"), ("qty", "i4"), ("since", "u4")])
 _BEST = np.dtype([("price", "i4"), ("qty", "i4"), ("by", "i4")])
-
-
-class _Books(NamedTuple):
-    """By series, and then by exchange."""
-
-    bids: np.ndarray
-    asks: np.ndarray
-    best_bids: np.ndarray
-    best_asks: np.ndarray
 
 
 @inline
@@ -56,35 +47,23 @@ def _rank(quotes: np.ndarray, best: np.void, sign: int, quoter: int) -> int:
 
 
 @kernel
-def _consolidate(rows: np.ndarray, books: _Books, before: int) -> None:
+def _consolidate(rows: np.ndarray, books: np.ndarray, bests: np.ndarray, before: int) -> None:
+    """`bests` is by series and side, and `books` by series, side and exchange. Side 0 bids."""
     for i in range(len(rows)):
         row = rows[i]
         series, exchange = row["series"], row["exchange"]
-        best_bid, best_ask = books.best_bids[series], books.best_asks[series]
+        best_bid, best_ask = bests[series, 0], bests[series, 1]
         if row["kind"] != _TRADE:
             since = before + i + 1 if row["ask"] and row["type"] != _NOT_FIRM else 0
-            bid, ask = books.bids[series, exchange], books.asks[series, exchange]
+            bid, ask = books[series, 0, exchange], books[series, 1, exchange]
             bid["price"], bid["qty"], bid["since"] = row["bid"], row["bid_qty"], since
             ask["price"], ask["qty"], ask["since"] = row["ask"], row["ask_qty"], since
-            bid_fate = _rank(books.bids[series], best_bid, 1, exchange)
-            ask_fate = _rank(books.asks[series], best_ask, -1, exchange)
+            bid_fate = _rank(books[series, 0], best_bid, 1, exchange)
+            ask_fate = _rank(books[series, 1], best_ask, -1, exchange)
             row["indicator"] = _INDICATORS[bid_fate, ask_fate]
         row["best_bid"], row["best_bid_qty"] = best_bid["price"], best_bid["qty"]
         row["best_ask"], row["best_ask_qty"] = best_ask["price"], best_ask["qty"]
         row["best_bid_by"], row["best_ask_by"] = _LETTERS[best_bid["by"]], _LETTERS[best_ask["by"]]
-
-
-@kernel
-def _store(data: np.ndarray, start: np.ndarray, size: int, values: np.ndarray) -> None:
-    for i in range(len(start)):
-        store_be(data, start[i], size, values[i])
-
-
-def _write(data: np.ndarray, start: np.ndarray, fields: Fields, values: dict) -> None:
-    """Fill in those fields, of the messages at `start`, for which there are values."""
-    for name in fields.keys() & values.keys():
-        offset, size = fields[name]
-        _store(data, start + offset, size, np.full(len(start), values[name], np.int64))
 
 
 class Consolidator:
@@ -95,9 +74,9 @@ class Consolidator:
         # Each underlying has a channel, but the busiest sends its puts on another.
         apart = listed["put"] & (listed["underlying"] == 0)
         self.channel = (listed["underlying"] - apart) % channels
-        bests = np.zeros((2, len(listed)), _BEST)
-        bests["by"] = _NOBODY
-        self.books = _Books(*np.zeros((2, len(listed), exchanges), _STANDING), *bests)
+        self.books = np.zeros((len(listed), 2, exchanges), _STANDING)
+        self.bests = np.zeros((len(listed), 2), _BEST)
+        self.bests["by"] = _NOBODY
         self.seq, self.last_ns = np.zeros(channels, np.int64), 0
 
         month = listed["expiry"].astype("M8[M]")
@@ -120,7 +99,7 @@ class Consolidator:
         At each of `beats_ns`, every channel repeats its last number in a Line Integrity message.
         """
         rows["indicator"], rows["channel"] = ord(" "), self.channel[rows["series"]]
-        _consolidate(rows, self.books, int(self.seq.sum()))
+        _consolidate(rows, self.books, self.bests, int(self.seq.sum()))
         short = self.short[rows["series"]] & (rows["ask"] < 1 << 16)
         rows["kind"][(rows["kind"] == _SHORT) & ~short] = _LONG
         beats = np.zeros((len(beats_ns), self.channels), MESSAGE)
@@ -141,9 +120,9 @@ class Consolidator:
 
         header = {"version": 6, "size": size, "feed": ord("O"), "resent": ord(" "), "count": count}
         header |= {"seq": rows["seq"][first], "s": time // 10**9, "ns": time % 10**9}
-        _write(blocks.data, blocks.start, pillar.BLOCK, header)
+        write_fields(blocks.data, blocks.start, pillar.BLOCK, header)
         sums = np.add.reduceat(blocks.data, blocks.start.astype(np.intp), dtype=np.uint16)
-        _write(blocks.data, blocks.start, pillar.BLOCK, {"checksum": sums})
+        write_fields(blocks.data, blocks.start, pillar.BLOCK, {"checksum": sums})
         sent = np.empty(len(first), [*SENT.descr, ("channel", "u1")])
         sent["time"], sent["seq"], sent["count"] = time, rows["seq"][first], count
         sent["channel"], order = rows["channel"][first] + 1, np.argsort(time, kind="stable")
@@ -161,11 +140,9 @@ class Consolidator:
             rows["seq"][low:high] = self.seq[channel] + np.cumsum(~control, dtype=np.int64)
             self.seq[channel] = rows["seq"][high - 1]
             opens = control | np.roll(control, 1)  # a control is alone in its block
-            batch(edges[low:], arrived, self.packing_ns, pillar.MAX_BLOCK - _HEADER, opens)
-            first = np.flatnonzero(opens)
-            time = arrived[first] + self.packing_ns
-            time[:-1] = np.minimum(time[:-1], arrived[first[1:]])  # a full block does not wait
+            first, time = fill_packets(edges[low:], arrived, self.packing_ns, _ROOM, opens)
             time += dice.exponential(f"work {channel}", len(first), 2_000)  # assumed
+            # Real blocks' times are multiples of 256 ns.
             times.append(np.maximum.accumulate(np.maximum(time, self.last_ns)) // 256 * 256)
             firsts.append(low + first)
         self.last_ns = max(int(time[-1]) for time in times)
@@ -180,12 +157,14 @@ class Consolidator:
             values |= {name: column[series] for name, column in self.names.items()}
             if kind == "q":
                 values |= {"root": values["root"] >> 8, "strike": values["strike"] // 10}
-            _write(data, start[chosen], fields, values | {"scale": cents, "strike_scale": cents})
+            write_fields(
+                data, start[chosen], fields, values | {"scale": cents, "strike_scale": cents}
+            )
         end = start + pillar.LENGTHS[rows["kind"]]
         for fates, side in zip(pillar.FATES.T, ("best_bid", "best_ask"), strict=True):
             chosen = np.flatnonzero(fates[rows["indicator"]] == APPENDED)
             best = rows[chosen]
             values = {"participant": best[f"{side}_by"], "price": best[side]}
             values["qty"] = best[f"{side}_qty"]
-            _write(data, end[chosen], pillar.APPENDAGE, values | {"scale": cents})
+            write_fields(data, end[chosen], pillar.APPENDAGE, values | {"scale": cents})
             end[chosen] += _APPENDAGE

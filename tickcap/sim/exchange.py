@@ -17,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tickcap.sim.dice import ONE, Dice, Quantiles, sticky
-from tickcap.support.jit import inline, kernel, store_be
+from tickcap.sim.encoding import write_fields
+from tickcap.support.jit import inline, kernel
 from tickcap.wire.totalview import FIELDS, LENGTHS, encode
 
 OPEN_NS = 34_200 * 10**9  # 09:30 in New York
@@ -47,9 +48,6 @@ _HIDDEN, _TAKE, _REDUCE, _REPLACE = 50, 235, 255, 475  # running totals in 10,00
 
 _COLUMNS = "kind locate tracking ts ref new_ref side qty stock price match"
 _KIND, _LOCATE, _TRACKING, _TS, _REF, _NEW_REF, _SIDE, _QTY, _STOCK, _PRICE, _MATCH = range(11)
-_LAYOUT = np.zeros((256, _MATCH + 1, 2), np.int64)  # by type: each column's offset and size
-for _kind in "ADEPUX":
-    _LAYOUT[ord(_kind)] = [FIELDS[_kind].get(column, (0, 0)) for column in _COLUMNS.split()]
 _A, _D, _E, _P, _U, _X, _BUY, _SELL = b"ADEPUXBS"
 
 # A live order is (reference, shares, key). The key is the price in cents, negated for a sale, so
@@ -57,7 +55,7 @@ _A, _D, _E, _P, _U, _X, _BUY, _SELL = b"ADEPUXBS"
 _ID, _LEFT, _KEY = range(3)
 _BID, _ASK, _LIVE, _USUAL, _FAIR = range(5)  # best keys; live and usual depth; the fair price
 _ORDERS, _MATCHES = range(2)  # what the exchange counts
-_ROOM, _EMPTY = 384, -(1 << 40)
+_ROOM, _EMPTY = 384, -(1 << 40)  # the most orders in a book; the best key of an empty side
 
 
 class Outgoing(NamedTuple):
@@ -70,6 +68,7 @@ class Outgoing(NamedTuple):
 
 @inline
 def _remove(book: np.ndarray, state: np.ndarray, at: int) -> None:
+    """Take an order out, and find its side's best again if that was its price."""
     key = book[at, _KEY]
     state[_LIVE] -= 1
     for i in range(at, state[_LIVE]):
@@ -87,6 +86,7 @@ def _remove(book: np.ndarray, state: np.ndarray, at: int) -> None:
 def _rest(book: np.ndarray, state: np.ndarray, ref: int, side: int, ticks: int, qty: int) -> int:
     """Add an order `ticks` behind the best price, or behind where the best price should be."""
     fair = (1 - 2 * side) * state[_FAIR]
+    # That best is kept 3 or 4 cents from the fair price. No order crosses the other side.
     touch = min(max(state[side], fair - 4), fair - 3)
     key = min(touch - ticks, -state[1 - side] - 1)
     key = max(key, 1) if side == _BID else min(key, -2)
@@ -109,8 +109,10 @@ def _trade(
         book, state = books[locate], states[locate]
         state[_FAIR] = max(state[_FAIR] + news, 100)
         live, fair = state[_LIVE], (1 - 2 * side) * state[_FAIR]
+        # A trader takes only a price within 20 cents of fair, and goes at most a cent past it.
         if not wanted and _HIDDEN <= action < _TAKE and state[side] > fair - 20:
             wanted, limit = taken, state[side] - 1
+        # Adds and deletes balance at the usual depth. A thinner book gets more adds.
         adds_below = 5_350 + 2_500 * (state[_USUAL] - live) // state[_USUAL]
         at = live - 1 - newer % max(live, 1)
         if wanted or state[side] >= fair:  # the best order: traded with, or overtaken by the news
@@ -147,15 +149,16 @@ def _trade(
             row[_MATCH], row[_TRACKING] = counts[_MATCHES], 2
 
 
-@kernel
-def _encode(rows: np.ndarray, layout: np.ndarray, edges: np.ndarray, data: np.ndarray) -> None:
-    for n in range(len(rows)):
-        start, kind = edges[n] + 2, rows[n, _KIND]
-        store_be(data, start - 2, 2, edges[n + 1] - start)
-        for column in range(rows.shape[1]):
-            size = layout[kind, column, 1]
-            if size > 0:
-                store_be(data, start + layout[kind, column, 0], size, rows[n, column])
+def _encode(rows: np.ndarray) -> Outgoing:
+    sizes = LENGTHS[rows[:, _KIND]]
+    edges = np.concatenate([[0], np.cumsum(sizes + 2)])
+    data = np.zeros(edges[-1], np.uint8)
+    data[edges[:-1] + 1] = sizes  # each follows a length of two bytes, and none is as long as 256
+    for kind in "ADEPUX":
+        chosen = np.flatnonzero(rows[:, _KIND] == ord(kind))
+        columns = dict(zip(_COLUMNS.split(), rows[chosen].T, strict=True))
+        write_fields(data, edges[chosen] + 2, FIELDS[kind], columns)
+    return Outgoing(data, edges, rows[:, _TS].copy())
 
 
 def _pauses(dice: Dice, count: int) -> np.ndarray:
@@ -214,6 +217,7 @@ def run(seed: int, length_ns: int, messages: int, instruments: int) -> Iterator[
     books, counts = np.zeros((len(weights), _ROOM, 3), np.int64), np.zeros(2, np.int64)
     states = np.zeros((len(weights), 5), np.int64)
     states[:, [_BID, _ASK]] = _EMPTY
+    # Prices are scattered from USD 20 to 300. A busier book is deeper, up to 270 orders.
     states[:, _FAIR] = 2_000 + np.arange(len(weights)) * 13_700 % 28_000
     expected = (weights * messages // weights.sum()).tolist()
     states[:, _USUAL] = [min(8 + isqrt(count), 270) for count in expected]
@@ -221,6 +225,7 @@ def run(seed: int, length_ns: int, messages: int, instruments: int) -> Iterator[
     for first in range(0, messages, SLICE):
         count, dice = min(SLICE, messages - first), Dice(seed, first)
         pauses = _pauses(dice, count)
+        # Within a burst, messages tend to stay with one instrument and one side.
         moves_on = (pauses > 50_000) | dice.chance("elsewhere", count, 0.2)
         draws = [
             sticky(np.searchsorted(shares, dice.roll("instrument", count), "right"), moves_on),
@@ -235,11 +240,8 @@ def run(seed: int, length_ns: int, messages: int, instruments: int) -> Iterator[
         rows = np.zeros((count, _MATCH + 1), np.int64)
         _trade(books, states, counts, np.stack(draws, axis=1), rows)
         start, end = first * length_ns // messages, (first + count) * length_ns // messages
-        rows[:, _TS] = ts = OPEN_NS + start + _times(pauses * rows[:, _TS], end - start)
+        rows[:, _TS] = OPEN_NS + start + _times(pauses * rows[:, _TS], end - start)
         rows[:, _STOCK] = names[rows[:, _LOCATE]]
-        edges = np.concatenate([[0], np.cumsum(LENGTHS[rows[:, _KIND]] + 2)])
-        data = np.zeros(edges[-1], np.uint8)
-        _encode(rows, _LAYOUT, edges, data)
-        yield Outgoing(data, edges, ts)
+        yield _encode(rows)
 
     yield _notices(OPEN_NS + length_ns, [("S", {"event": event}) for event in "MEC"])

@@ -1,12 +1,13 @@
 """From the exchange's messages to what a capture card sees: packets, lines and files.
 
-The `Sender` batches messages into MoldUDP64 and fills silences with heartbeats. Each `Line` then
+`send` batches messages into MoldUDP64 and fills silences with heartbeats. Each `Line` then
 loses, repeats and delays those packets in its own way. A packet that is still on its way when a
 slice ends waits in the line's `Transit`, so that every file is in order of arrival.
 """
 
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ SENT = np.dtype([("time", "i8"), ("seq", "u8"), ("count", "u2")])
 """A packet as it left: when (ns since the epoch), and the two numbers in its header."""
 PCAP_HEADER = struct.pack("<IHHiIII", 0xA1B23C4D, 2, 4, 0, 0, 65_535, 1)  # nanoseconds, Ethernet
 
-_MOLD_HEADER = 20  # bytes: the session's name, the first number and the count
+_ROOM = MAX_PAYLOAD - 20  # for messages, after MoldUDP64's header
 _WIRE_GBITS = 10  # in the real minute of MIAX, packets that came back to back show this speed
 _WIRE_EXTRA = 66  # bytes around a payload: UDP, IPv4, Ethernet with its FCS, preamble and gap
 
@@ -57,15 +58,9 @@ class Line:
             Range(start, 10**14).check("an outage's end", outage[1])
 
     @classmethod
-    def perfect(
-        cls, *, loss: float = 0, burst_enter: float = 0, burst_leave: float = burst_leave,
-        burst_loss: float = burst_loss, duplicates: float = 0, delay_ns: int = delay_ns,
-        jitter_ns: int = 0, reorder: float = 0, reorder_ns: int = reorder_ns,
-        outages_ns: tuple[tuple[int, int], ...] = (),
-    ) -> "Line":  # fmt: skip
-        """A line with no fault but those named."""
-        losses = loss, burst_enter, burst_leave, burst_loss
-        return cls(*losses, duplicates, delay_ns, jitter_ns, reorder, reorder_ns, outages_ns)
+    def perfect(cls, **faults: Any) -> "Line":
+        """A line with no fault but those named, which are any of a `Line`'s fields."""
+        return replace(cls(loss=0, burst_enter=0, duplicates=0, jitter_ns=0), **faults)
 
 
 class Datagrams(NamedTuple):
@@ -113,47 +108,53 @@ def batch(edges: np.ndarray, ts: np.ndarray, packing_ns: int, room: int, opens: 
             first, opens[i] = i, True
 
 
-class Sender:
-    """Numbers the messages and sends each within `packing_ns`, with any that came meanwhile."""
+def fill_packets(
+    edges: np.ndarray, ts: np.ndarray, packing_ns: int, room: int, opens: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each packet's first message, and when it leaves. `opens` marks any that must be a first."""
+    batch(edges, ts, packing_ns, room, opens)
+    first = np.flatnonzero(opens).astype(np.int64)
+    time = ts[first] + packing_ns
+    time[:-1] = np.minimum(time[:-1], ts[first[1:]])  # a full packet does not wait
+    return first, time
 
-    def __init__(self, name: str, midnight_ns: int, packing_ns: int, heartbeat_ns: int) -> None:
-        self.name, self.midnight_ns = name.encode().ljust(10), midnight_ns
-        self.packing_ns, self.heartbeat_ns = packing_ns, heartbeat_ns
-        self.seq, self.last_ns = 1, 0
 
-    def send(self, messages: Outgoing) -> tuple[np.ndarray, Datagrams]:
-        opens = np.zeros(len(messages.ts), bool)
-        batch(messages.edges, messages.ts, self.packing_ns, MAX_PAYLOAD - _MOLD_HEADER, opens)
-        first = np.flatnonzero(opens).astype(np.int64)
-        time = messages.ts[first] + self.packing_ns
-        time[:-1] = np.minimum(time[:-1], messages.ts[first[1:]])  # a full packet does not wait
-        time = np.maximum(time + self.midnight_ns, self.last_ns)
+def send(
+    slices: Iterable[Outgoing], name: str, midnight_ns: int, packing_ns: int, heartbeat_ns: int
+) -> Iterator[tuple[np.ndarray, np.ndarray, Datagrams, bool]]:
+    """Number the messages, and send each within `packing_ns`, with any that came meanwhile.
 
-        # Each packet follows as many heartbeats as fit in the silence before it.
-        before = np.concatenate([[self.last_ns or time[0]], time[:-1]])
-        beats = np.maximum(time - before - 1, 0) // self.heartbeat_ns
-        # `of` is the packet that each one sent belongs to, and `nth` its place among that one's.
+    Gives each slice's messages, its packets' numbers and bytes, and whether it is the last.
+    """
+    seq, last_ns = 1, 0
+    for data, edges, ts in slices:
+        first, time = fill_packets(edges, ts, packing_ns, _ROOM, np.zeros(len(ts), bool))
+        time = np.maximum(time + midnight_ns, last_ns)
+
+        # Each packet follows as many heartbeats as fit in the silence before it. For all that is
+        # sent, `of` is the packet that it is or precedes, and `nth` its place among that one's.
+        before = np.concatenate([[last_ns or time[0]], time[:-1]])
+        beats = np.maximum(time - before - 1, 0) // heartbeat_ns
         of = np.repeat(np.arange(len(first)), beats.astype(np.intp) + 1)
         nth = np.arange(len(of)) - (np.cumsum(beats + 1) - beats - 1)[of]
         is_beat = nth < beats[of]
-        time = np.where(is_beat, before[of] + (nth + 1) * self.heartbeat_ns, time[of])
-        count = np.where(is_beat, 0, np.diff(first, append=len(opens))[of])
-        start = messages.edges[first[of]]
-        blocks = Datagrams(messages.data, start, messages.edges[first[of] + count] - start, time)
-        seq = self.seq + first[of]
-        self.seq, self.last_ns = self.seq + len(opens), int(time[-1])
-        return self._mold(blocks, seq, count)
+        time = np.where(is_beat, before[of] + (nth + 1) * heartbeat_ns, time[of])
+        count = np.where(is_beat, 0, np.diff(first, append=len(ts))[of])
+        start = edges[first[of]]
+        blocks = Datagrams(data, start, edges[first[of] + count] - start, time)
+        yield data, *_mold(name, blocks, seq + first[of], count), False
+        seq, last_ns = seq + len(ts), int(time[-1])
 
-    def end(self) -> tuple[np.ndarray, Datagrams]:
-        """End of session is said three times, in case one is lost."""
-        none, time = np.zeros(3, np.int64), self.last_ns + 10**6 * np.arange(1, 4, dtype=np.int64)
-        blocks = Datagrams(np.zeros(0, np.uint8), none, none, time)
-        return self._mold(blocks, self.seq, END_OF_SESSION)
+    # End of session is said three times, in case one is lost.
+    none, time = np.zeros(3, np.int64), last_ns + 10**6 * np.arange(1, 4, dtype=np.int64)
+    blocks = Datagrams(np.zeros(0, np.uint8), none, none, time)
+    yield blocks.data, *_mold(name, blocks, seq, END_OF_SESSION), True
 
-    def _mold(self, blocks: Datagrams, seq: Any, count: Any) -> tuple[np.ndarray, Datagrams]:
-        sent = np.empty(len(blocks.time), SENT)
-        sent["time"], sent["seq"], sent["count"] = blocks.time, seq, count
-        return sent, blocks.behind(("S10", self.name), (">u8", seq), (">u2", count))
+
+def _mold(name: str, blocks: Datagrams, seq: Any, count: Any) -> tuple[np.ndarray, Datagrams]:
+    sent = np.empty(len(blocks.time), SENT)
+    sent["time"], sent["seq"], sent["count"] = blocks.time, seq, count
+    return sent, blocks.behind(("S10", name.encode()), (">u8", seq), (">u2", count))
 
 
 @kernel

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from datetime import date, timedelta
 from math import isqrt
 from string import ascii_uppercase
-from typing import NamedTuple
 
 import numpy as np
 
@@ -54,6 +53,8 @@ SPOT_CENTS = Quantiles({0: 2_000, 50: 9_000, 100: 45_000})  # assumed
 # fmt: on
 QUOTES_A_TRADE = 3_800
 _DAYS_TO_EXPIRY = (4, 11, 18, 46, 81, 172, 263, 445)  # assumed
+# Chances, fitted to the real minute: that a change moves the price; that such a move goes back to
+# the usual price; that a new size is the one before last; and that a move changes the size too.
 _MOVE, _BACK, _UNDO, _RESIZE = (int(share * ONE) for share in (0.15, 0.85, 0.35, 0.8))
 _TRADE = ord("a")
 
@@ -89,18 +90,6 @@ _STANCE = np.dtype([("value", "i4"), ("width", "i4")])
 _SIDE = np.dtype([("away", "i2"), ("qty", "i2"), ("last_qty", "i2"), ("usual_qty", "i2")])
 
 
-class _Rolls(NamedTuple):
-    """The dice for one side of each quote."""
-
-    chosen: np.ndarray
-    move: np.ndarray
-    undo: np.ndarray
-    resize: np.ndarray
-    ticks: np.ndarray
-    step: np.ndarray
-    usual_qty: np.ndarray
-
-
 def _spots(seed: int, underlyings: int) -> np.ndarray:
     return SPOT_CENTS(Dice(seed, "listing").roll("spot", underlyings))
 
@@ -132,41 +121,43 @@ def _value(series: np.void, spot: int) -> int:
     """Roughly what an option is worth: what it would pay today, and a premium for what may come."""
     gain = series["strike"] - spot if series["put"] else spot - series["strike"]
     premium, reach = series["premium"], 6 * series["premium"]
-    for _ in range(3):
+    for _ in range(3):  # the premium fades as the cube of the distance from the strike
         premium = premium * reach // (reach + abs(gain))
     return int(max(gain, 0) + premium)
 
 
 @inline
-def _change(side: np.void, rolls: _Rolls, i: int) -> None:
+def _change(side: np.void, rolls: np.ndarray) -> None:
     """A new size, or a step away from the usual price and later back. Either is often undone."""
-    qty, moves = side["qty"], rolls.move[i] < _MOVE
-    if moves:
-        back = side["away"] > 0 and rolls.undo[i] < _BACK
-        side["away"] = 0 if back else rolls.ticks[i] + (rolls.ticks[i] == side["away"])
-        if rolls.resize[i] >= _RESIZE:
-            return
-    if rolls.undo[i] < _UNDO and side["last_qty"] != qty:
+    chosen, move, undo, resize, ticks, step, usual_qty = rolls
+    qty = side["qty"]
+    if qty == 0:  # this exchange's first quote in the series
+        side["qty"] = side["last_qty"] = side["usual_qty"] = usual_qty
+        return
+    if chosen and move < _MOVE:
+        side["away"] = 0 if side["away"] > 0 and undo < _BACK else ticks + (ticks == side["away"])
+    if not chosen or (move < _MOVE and resize >= _RESIZE):
+        return
+    if undo < _UNDO and side["last_qty"] != qty:
         side["qty"] = side["last_qty"]
-    elif qty < side["usual_qty"] or (qty == side["usual_qty"] and rolls.move[i] & 1):
-        side["qty"] = qty + rolls.step[i]
+    elif qty <= 10 or qty < side["usual_qty"] or (qty == side["usual_qty"] and move & 1):
+        side["qty"] = qty + step
     else:
-        side["qty"] = max(qty - rolls.step[i], 10) if qty > 10 else qty + rolls.step[i]
+        side["qty"] = max(qty - step, 10)  # almost no real quote is for fewer than 10 contracts
     side["last_qty"] = qty
 
 
-@inline
-def _update(side: np.void, rolls: _Rolls, i: int) -> None:
-    if side["qty"] == 0:
-        side["qty"] = side["last_qty"] = side["usual_qty"] = rolls.usual_qty[i]
-    elif rolls.chosen[i]:
-        _change(side, rolls, i)
+def _rolls(dice: Dice, side: str, chosen: np.ndarray) -> np.ndarray:
+    """For one side of each quote, the row of dice that `_change` reads."""
+    purposes = "move", "undo", "resize", "ticks", "step", "size"
+    *chances, ticks, step, size = (dice.roll(f"{side} {each}", len(chosen)) for each in purposes)
+    return np.stack([chosen, *chances, TICKS(ticks), SIZE_STEP(step), SIZE(size)], axis=1)
 
 
 @kernel
 def _requote(
     rows: np.ndarray, listed: np.ndarray, stances: np.ndarray, sides: np.ndarray,
-    widths: np.ndarray, bids: _Rolls, asks: _Rolls,
+    widths: np.ndarray, bids: np.ndarray, asks: np.ndarray,
 ) -> None:  # fmt: skip
     """Fill in each row's prices and sizes, from its exchange's last quote in that series."""
     for i in range(len(rows)):
@@ -174,14 +165,14 @@ def _requote(
         s, e = row["series"], row["exchange"]
         series, stance, bid, ask = listed[s], stances[s, e], sides[s, e, 0], sides[s, e, 1]
         value = _value(series, row["spot"])
-        if stance["width"] == 0:
+        if stance["width"] == 0:  # its first quote
             stance["width"] = 1 + int(np.sqrt(value)) * widths[i] // 100
             stance["value"] = value
         if 2 * abs(value - stance["value"]) > stance["width"]:
             stance["value"] = value
         if row["kind"] != _TRADE:
-            _update(bid, bids, i)
-            _update(ask, asks, i)
+            _change(bid, bids[i])
+            _change(ask, asks[i])
         tick = series["low_tick"] if stance["value"] < 300 else series["high_tick"]
         low, high = stance["value"] - stance["width"], stance["value"] + stance["width"]
         row["bid"] = max(low // tick - bid["away"], 0) * tick
@@ -234,6 +225,7 @@ class Exchanges:
             yield rows
 
     def _schedule(self, dice: Dice, count: int, begin: int, length_ns: int) -> np.ndarray:
+        """Who quotes which series, and when. Arrays are by stir, by burst or by quote."""
         quotes, burst = _owners(BURST(dice.roll("burst", count)), count)
         bursts = len(quotes)
         answers = np.minimum(ANSWERS(dice.roll("answers", bursts)), self.exchanges)
@@ -295,18 +287,7 @@ class Exchanges:
         trade = dice.chance("trade", count, 1 / (QUOTES_A_TRADE + 1))
         rows["kind"] = np.where(trade, _TRADE, ord("q"))
         side = dice.roll("side", count) % 20  # one quote in ten changes both; assumed
-        bids, asks = (
-            _Rolls(
-                chosen,
-                dice.roll(f"{name} move", count),
-                dice.roll(f"{name} undo", count),
-                dice.roll(f"{name} resize", count),
-                TICKS(dice.roll(f"{name} ticks", count)),
-                SIZE_STEP(dice.roll(f"{name} step", count)),
-                SIZE(dice.roll(f"{name} size", count)),
-            )
-            for name, chosen in (("bid", side < 11), ("ask", side >= 9))
-        )
+        bids, asks = _rolls(dice, "bid", side < 11), _rolls(dice, "ask", side >= 9)
         widths = 20 + dice.roll("width", count) % 50  # hundredths of the value's square root
         _requote(rows, self.listed, self.stances, self.sides, widths, bids, asks)
 
@@ -336,7 +317,7 @@ def _trades(dice: Dice, trades: np.ndarray) -> np.ndarray:
     for i in np.flatnonzero(dice.chance("cancel", len(trades) // 2, 1 / 15)) * 2 + 1:
         for name in ("series", "exchange", "participant", "price", "qty"):
             trades[name][i] = trades[name][i - 1]
-        trades["type"][i] = ord("A")
+        trades["type"][i] = ord("C")  # the cancellation of a series' last trade
     for name in ("bid", "bid_qty", "ask", "ask_qty"):
         trades[name] = 0
     return trades

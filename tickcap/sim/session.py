@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from string import ascii_lowercase
-from typing import ClassVar, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -41,7 +41,7 @@ _STOCK_RANGES = {
     "the number of lines": Range(1, 26),  # each is named by a letter
     # The next three keep a session's time and memory within reason.
     "the number of messages": Range(1, 10**10, advice="lower rate or minutes"),
-    "the number of heartbeats": Range(0, 10**6, advice="raise heartbeat_ns"),
+    "the number of heartbeats": Range(0, 4 * 10**6, advice="raise heartbeat_ns"),
     "the packets held up at once": Range(0, 10**6, advice="lower rate or the lines' delays"),
 }
 _OPTIONS_RANGES = _STOCK_RANGES | {
@@ -85,11 +85,12 @@ class Session:
 
     def __post_init__(self) -> None:
         late_ns = sum(10 * line.jitter_ns + line.reorder * line.reorder_ns for line in self.routes)
+        beats = round(self.minutes * 60e9 / self.heartbeat_ns) * getattr(self, "channels", 1)
         totals = {
             "the date's year": self.date.year,
             "the number of lines": len(self.routes),
             "the number of messages": self.messages,
-            "the number of heartbeats": round(self.minutes * 60e9 / self.heartbeat_ns),
+            "the number of heartbeats": beats,
             "the packets held up at once": round(self.rate * late_ns / 1e9),
         }
         within(self._ranges, totals)
@@ -113,17 +114,17 @@ class Session:
     @property
     def lines(self) -> list[Capture]:
         """What each line delivered, as `line_a.rec`, `line_b.rec` and so on."""
-        return list(self._kept[0][2:])
+        return self._kept[0][:-2]
 
     @property
     def truth(self) -> Capture:
         """Every message that the exchange sent, as the BinaryFILE `truth.itch`."""
-        return self._kept[0][0]
+        return self._kept[0][-2]
 
     @property
     def sent(self) -> Capture:
         """Every packet that the exchange sent, with its send time, as `sent.rec`."""
-        return self._kept[0][1]
+        return self._kept[0][-1]
 
     @property
     def packets(self) -> np.ndarray:
@@ -145,41 +146,39 @@ class Session:
         format = format or self._formats[0]
         if format not in self._formats:
             raise TickcapError(f"format must be {' or '.join(self._formats)}, not {format!r}")
-        paths = [Path(folder, name) for name in [*self._names(format), self._truth]]
+        paths = [Path(folder, name) for name in self._names(format)]
         with drafting(*paths) as drafts, ExitStack() as stack:
             files = [stack.enter_context(draft.open("wb")) for draft in drafts]
-            for file, path in zip(files, paths, strict=True):
-                file.write(_opening(path.name))
             for part in ahead(self._slices()):
-                pieces = [self._frame(each, i, format) for i, each in enumerate(part.arrived)]
-                for file, piece in zip(files, [*pieces, part.truth], strict=True):
-                    progress(file.write(piece.data))
+                for file, path, piece in zip(files, paths, self._pieces(part, format), strict=True):
+                    progress(_append(file, path.name, piece))
         return paths
 
     def _names(self, format: str) -> list[str]:
-        return [f"line_{letter}.{format}" for letter in ascii_lowercase[: len(self.routes)]]
+        letters = ascii_lowercase[: len(self.routes)]
+        return [*(f"line_{letter}.{format}" for letter in letters), self._truth]
+
+    def _pieces(self, part: _Delivery, format: str) -> list[np.ndarray]:
+        """What one slice adds to each of the files that `_names` lists."""
+        return [*(self._frame(each, i, format) for i, each in enumerate(part.arrived)), part.truth]
 
     def _frame(self, packets: Datagrams, line: int, format: str) -> np.ndarray:
         return network.as_pcap(packets, line) if format == "pcap" else network.as_rec(packets)
 
     @cached_property
     def _kept(self) -> tuple[list[Capture], np.ndarray, np.ndarray]:
-        """The files of the truth, of what was sent and of each line; `packets`; and `lost`."""
+        """The files of the lines, of the truth and of what was sent; `packets`; and `lost`."""
         self._check_memory()
-        format = self._formats[0]
-        names = [self._truth, f"sent.{format}", *self._names(format)]
-        buffers, packets, lost = [io.BytesIO() for _ in names], [], []
-        for buffer, name in zip(buffers, names, strict=True):
-            buffer.write(_opening(name))
+        format, packets, lost = self._formats[0], [], []
+        files = {name: io.BytesIO() for name in [*self._names(format), f"sent.{format}"]}
         for part in self._slices():
-            pieces = [part.truth, self._frame(part.sent, 0, format)]
-            pieces += [self._frame(each, i, format) for i, each in enumerate(part.arrived)]
-            for buffer, piece in zip(buffers, pieces, strict=True):
-                buffer.write(piece.data)
+            pieces = [*self._pieces(part, format), self._frame(part.sent, 0, format)]
+            for (name, file), piece in zip(files.items(), pieces, strict=True):
+                _append(file, name, piece)
             packets.append(part.packets)
             lost.append(part.lost)
-        files = [Capture.of(name, b.getvalue()) for name, b in zip(names, buffers, strict=True)]
-        return files, np.concatenate(packets), np.concatenate(lost)
+        captures = [Capture.of(name, file.getvalue()) for name, file in files.items()]
+        return captures, np.concatenate(packets), np.concatenate(lost)
 
     def _check_memory(self) -> None:
         most = MAX_IN_MEMORY // (len(self.routes) + 2)
@@ -191,10 +190,7 @@ class Session:
         flow = self.messages - 2 * self.instruments - 6
         slices = exchange.run(self.seed, round(self.minutes * 60e9), flow, self.instruments)
         midnight_ns = self.open_ns - exchange.OPEN_NS
-        sender = network.Sender(self.name, midnight_ns, self.packing_ns, self.heartbeat_ns)
-        for messages in slices:
-            yield messages.data, *sender.send(messages), False
-        yield np.zeros(0, np.uint8), *sender.end(), True
+        return network.send(slices, self.name, midnight_ns, self.packing_ns, self.heartbeat_ns)
 
     def _slices(self) -> Iterator[_Delivery]:
         transits = [network.Transit(line, self.open_ns) for line in self.routes]
@@ -223,11 +219,6 @@ class OptionsSession(Session):
     _truth = "truth.pcap"
     _delay_ns = 206_000  # as in real captures
     _ranges = _OPTIONS_RANGES
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        beats = round(self.minutes * 60e9 / self.heartbeat_ns) * self.channels
-        Range(0, 4 * 10**6, advice="raise heartbeat_ns").check("all channels' heartbeats", beats)
 
     @property
     def messages(self) -> int:
@@ -282,8 +273,10 @@ class OptionsSession(Session):
         return network.as_pcap(blocks, line, (channel + 0xE000CC00 + 512 * line, channel + 45_000))
 
 
-def _opening(name: str) -> bytes:
-    return network.PCAP_HEADER if name.endswith(".pcap") else b""
+def _append(file: BinaryIO, name: str, piece: np.ndarray) -> int:
+    if name.endswith(".pcap") and not file.tell():
+        file.write(network.PCAP_HEADER)
+    return file.write(piece.data)
 
 
 _FEEDS: dict[str, type[Session]] = {"stocks": Session, "options": OptionsSession}

@@ -17,7 +17,8 @@ class Range(NamedTuple):
     def check(self, name: str, value: Any) -> Any:
         """The value as one of Python's own numbers, since NumPy's integers can wrap."""
         low, high, kind, advice = self
-        if isinstance(value, Real) and low <= value <= high and not (kind is int and value % 1):
+        is_number = isinstance(value, Real)
+        if is_number and low <= value <= high and not (kind is int and value % 1):
             return kind(value)
         noun = "whole number" if kind is int else "number"
         problem = f"{name} must be a {noun} from {low:,} to {high:,}, not {value!r}"
