@@ -1,11 +1,6 @@
-"""Regenerate data/order_flow.csv: a real stock's order flow beside the simulator's.
+"""data/order_flow.csv: a real stock's order flow beside the simulator's."""
 
-    python benchmarks/order_flow.py aapl-20191230.itch > data/order_flow.csv
-
-The file is a BinaryFILE of one instrument. The simulator runs for as long, at the same mean rate.
-"""
-
-import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +9,7 @@ import tickcap as tc
 
 PERCENTILES = [1, *range(5, 100, 5), 99, 100]
 SOURCE = "Nasdaq TotalView-ITCH, AAPL, 2019-12-30 from 09:35, via Karan-Annam/itch-orderbook"
+MINUTES, RATE = 4.6, 181  # the real file's length, and its mean messages a second
 
 
 def describe(records: np.ndarray) -> pd.DataFrame:
@@ -37,17 +33,13 @@ def describe(records: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame({"percentile": PERCENTILES, **table}).astype("int64")
 
 
-def compare(path: str) -> pd.DataFrame:
-    real = tc.normalise(tc.read(path))
-    seconds = int(real["ts"][-1] - real["ts"][0]) / 1e9
-    minutes, rate = round(seconds / 60, 1), round(len(real) / seconds)
-    ours = tc.normalise(tc.simulate(minutes, instruments=1, rate=rate).truth)
-    call = f"tc.simulate({minutes}, instruments=1, rate={rate})"
-    sides = [("real", real, SOURCE), ("simulated", ours, call)]
-    return pd.concat(
-        describe(rows).assign(feed=feed, source=source) for feed, rows, source in sides
+def real(label: str, path: Path) -> list[dict]:
+    return (
+        describe(tc.normalise(tc.read(path))).assign(feed=label, source=SOURCE).to_dict("records")
     )
 
 
-if __name__ == "__main__":
-    compare(sys.argv[1]).to_csv(sys.stdout, index=False, lineterminator="\n")
+def simulated(label: str) -> list[dict]:
+    records = tc.normalise(tc.simulate(MINUTES, instruments=1, rate=RATE).truth)
+    call = f"tc.simulate({MINUTES}, instruments=1, rate={RATE})"
+    return describe(records).assign(feed=label, source=call).to_dict("records")

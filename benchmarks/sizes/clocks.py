@@ -1,12 +1,9 @@
-"""Regenerate data/clocks.csv: what the timestamps of some real captures say.
-
-    python benchmarks/clocks.py FOLDER > data/clocks.csv
+"""data/clocks.csv: what the timestamps of some real captures say.
 
 A delay is the first copy's receive time, less the send time in its packet's header. The last two
 columns are the archive's bytes for the UDP payloads, with receive times to the ns and to the µs.
 """
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +12,6 @@ import pandas as pd
 import tickcap as tc
 from tickcap import archive
 from tickcap.wire.files import rec
-
-PACKETS, PCAPS = (f"Open-Markets-Initiative/omi-data-{x} on GitHub" for x in ("packets", "pcaps"))
-CAPTURES = {
-    "CME, 2016": ("other-feeds/cme-two-lines.pcapng", PACKETS),
-    "CME, 2018": ("other-feeds/cme-nine-channels.pcap", PACKETS),
-    "IEX, 2026": ("other-feeds/iex-deep.pcap.zst", PCAPS),
-}
 
 
 def stamps(capture: tc.Capture) -> dict[int, list[tuple[int, bytes]]]:
@@ -42,7 +32,7 @@ def packed_bytes(capture: tc.Capture, step_ns: int) -> int:
     return len(archive.pack_bytes(lines))
 
 
-def describe(path: Path) -> dict[str, float]:
+def describe(label: str, path: Path) -> list[dict]:
     """Each line is read alone, so that no correction of a clock touches the stamps."""
     batches = []
     for name, stream in tc.arbitrate(path).report.streams.items():
@@ -52,7 +42,8 @@ def describe(path: Path) -> dict[str, float]:
                 batches.append(pd.DataFrame({"stream": name, **columns}))
     first = pd.concat(batches).groupby(["stream", "seq"]).min()
     recv, delay = first["recv"].to_numpy(), first["recv"] - first["sent"]
-    return {
+    row = {
+        "capture": label,
         "numbers": len(recv),
         "seconds": round(np.ptp(recv) / 1e9, 1),
         "busiest_ms": np.unique(recv // 10**6, return_counts=True)[1].max(),
@@ -60,12 +51,6 @@ def describe(path: Path) -> dict[str, float]:
         "median_delay_ns": int(np.median(delay)),
         "packed_ns": packed_bytes(tc.read(path), 1),
         "packed_us": packed_bytes(tc.read(path), 1000),
+        "source": "",
     }
-
-
-if __name__ == "__main__":
-    rows = [
-        {"capture": name, **describe(Path(sys.argv[1], path)), "source": source}
-        for name, (path, source) in CAPTURES.items()
-    ]
-    pd.DataFrame(rows).to_csv(sys.stdout, index=False)
+    return [row]
