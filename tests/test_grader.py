@@ -9,6 +9,8 @@ import struct
 import sys
 from collections import deque
 
+import copies
+import plain
 import pytest
 
 from tickcap.teach import grader
@@ -284,3 +286,18 @@ def test_unwritten_solutions_fail_quietly():
     for grade in (grader.parser, grader.encoder, grader.decoder):
         assert "yours:    nothing" in grade(lambda given: None).fault
         assert "or class itself" in grade(...).fault
+
+
+@pytest.mark.parametrize("name", ["packets_in", "parse", "Arbiter", "capture"])
+def test_the_study_on_one_page_has_the_projects_solutions_and_seals_them_for_a_class(name):
+    def last_definition(notebook):
+        code = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+        pattern = rf"(?ms)^(?:def|class) {name}\b.*?(?=\n\n\S|\Z)"
+        return [text for source in code for text in re.findall(pattern, source)][-1:]
+
+    study, project = (
+        plain.translate(plain.read(plain.ROOT / f"notebooks/{page}.md"))
+        for page in ("the-study-on-one-page", "build-the-capture")
+    )
+    assert last_definition(study) == last_definition(project) != []
+    assert not last_definition(copies.for_a_class(study))

@@ -295,8 +295,8 @@ def fate(mutant, name, scope, check, known):
 def test_every_mutant_that_behaves_differently_is_refused(name, monkeypatch, capsys):
     generators, chapter = {}, types.ModuleType("chapter")
 
-    def function(reference, cases, generate=None, **options):
-        check = checks.function(reference, cases, generate, **options)
+    def function(reference, cases, generate=None, *rest, **options):
+        check = checks.function(reference, cases, generate, *rest, **options)
         generators[id(check)] = generate
         return check
 
