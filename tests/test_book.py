@@ -11,11 +11,13 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from collections import Counter
 from urllib.parse import unquote, urlsplit
 
 import nbformat
 import numpy as np
+import patches
 import plain
 import pytest
 import runtime
@@ -114,6 +116,13 @@ def test_the_example_in_the_api_reference_runs():
     assert len(names["events"]) > 25_000 and 0.5 < names["bill"].pb_per_year < 1.5
 
 
+def test_another_release_of_a_patched_library_is_refused(monkeypatch):
+    patches.check_versions()
+    monkeypatch.setitem(patches.WRITTEN_FOR, "sphinx", "6.0")
+    with pytest.raises(Exception, match=r"written for sphinx 6\.0"):
+        patches.check_versions()
+
+
 # The site
 
 
@@ -190,8 +199,9 @@ SIDEWAYS = """() => [...document.querySelectorAll('article *:not(textarea, input
     .filter(e => /auto|scroll/.test(getComputedStyle(e).overflowX))
     .map(e => e.textContent.slice(0, 80))"""
 CUT_LABELS = """() => [...document.querySelectorAll('.slider svg text')].filter(text => {
-    const [a, b] = [text, text.closest('figure')].map(e => e.getBoundingClientRect());
-    return a.width && (text.textContent.includes('…') || a.left < b.left || a.right > b.right);
+    const [a, b] = [text, text.closest('svg')].map(e => e.getBoundingClientRect());
+    return a.width && (text.textContent.includes('…')
+        || a.left < b.left - 1 || a.right > b.right + 1);
 }).map(text => text.textContent)"""
 
 
@@ -293,6 +303,7 @@ def test_sliders_show_what_the_package_computes(name, visit):
                     control.select_option(index=at)
             expect(slider.locator(".words")).to_have_text(words)
             np.testing.assert_allclose(slider.evaluate(DRAWN), heights, rtol=1e-4)
+            assert page.evaluate(CUT_LABELS) == []
 
 
 @slow
@@ -313,6 +324,7 @@ def test_a_slider_keeps_its_bars_in_order_and_agrees_with_its_controls_after_bac
             control.fill(control.get_attribute(end))
             setting = spec["datasets"]["settings"][slider.evaluate("s => s.view.signal('setting')")]
             assert slider.evaluate(drawn_order) == shapes[setting["shape"]][0]
+            assert page.evaluate(CUT_LABELS) == []
     page.goto(page.url.replace("notebooks/retention", "book/bibliography"))
     page.go_back()
     page.wait_for_function("[...document.querySelectorAll('.slider')].every(s => s.view)")
@@ -336,6 +348,30 @@ def test_a_search_result_and_a_citation_land_on_a_mark(name, visit):
     cited = page.locator(".citation:target")
     expect(cited).to_be_in_viewport()
     expect(cited).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+
+
+TAUGHT_IN = {
+    "hold time": "arbitration",
+    "conflation": "conflation",
+    "row group": "partitioning",
+    "as-of join": "asking-the-store",
+    "normalized": "raw-or-normalised",
+}
+
+
+@slow
+@pytest.mark.parametrize("name", ["tutorial"])
+def test_search_leads_to_the_chapter_that_teaches_a_term_however_it_is_spelt(name, visit, site):
+    page = visit(375)
+    search = page.url.replace("notebooks/tutorial.html", "search.html?q=")
+    page.goto(f"{search}normalize")
+    page.locator("#search-results a[href*='tutorial.html?find']").first.click()
+    expect(page.locator("mark.found").first).to_contain_text(re.compile("normalis", re.I))
+    for query, chapter in TAUGHT_IN.items():
+        if (site(name) / f"{PAGES[chapter]}.html").exists():
+            page.goto(search + query)
+            first = page.locator("#search-results li > a[href*='notebooks/']").first
+            expect(first).to_have_attribute("href", re.compile(f"/{chapter}.html"))
 
 
 @slow
@@ -364,7 +400,10 @@ def test_a_notebook_downloads_from_a_file(name, site, browser):
         page.locator("a.btn-download-notebook-button").click()
     assert download.value.suggested_filename == f"{name}.ipynb"
     served = site(name) / "_sources" / f"{PAGES[name]}.ipynb"
-    assert download.value.path().read_bytes() == served.read_bytes()
+    package = site(name) / "_static/tickcap.zip"
+    assert ROOT.as_uri() not in served.read_text() and zipfile.is_zipfile(package)
+    wanted = served.read_text().replace("./tickcap.zip", package.as_uri())
+    assert download.value.path().read_text() == wanted != served.read_text()
     page.close()
 
 

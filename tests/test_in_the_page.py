@@ -1,5 +1,5 @@
 """Answer boxes, editors and Run, in Chromium and the real runtime."""
-# ruff: noqa: F811
+# ruff: noqa: F811, E501
 
 import contextlib
 import io
@@ -66,9 +66,32 @@ def test_an_error_shows_the_readers_own_line(code, words):
     assert outcome == "error" and words in said and "runner" not in said
 
 
-def test_a_flood_of_printing_is_cut_and_the_verdict_still_shows():
-    outcome, said = run("for _ in range(10**5): print('flood')", "print('verdict')")
-    assert outcome == "wrong" and len(said) < runner.MAX_PRINTED + 100 and "verdict" in said
+@pytest.mark.parametrize(
+    "flood",
+    ["print('flood')", "print('.', end='')", "print(end='')", "print('x' * 999)", "display(X())"],
+)
+@pytest.mark.parametrize("where", ["f()", ""])
+def test_a_flood_of_output_is_cut_and_the_verdict_still_shows(flood, where):
+    code = f"""class X:\n    _repr_html_ = lambda _: "<p>x</p>"
+def f():\n    for _ in range(30_000): {flood}\n{where}"""
+    said, request = [], {"code": code, "givens": {}, "earlier": []}
+    request["check"] = "from tickcap import teach\nf()\nteach.number(1)(0.5)"
+    assert runner.run(json.dumps(request), lambda _, content: said.append(content)) == "wrong"
+    text = "".join(said)
+    assert len(said) < runner.MAX_PIECES + 5 and text.count("\n") < runner.MAX_LINES + 5
+    assert len(text) < runner.MAX_CHARACTERS + 100 and "too low" in text
+
+
+def test_a_refusal_by_the_package_is_one_sentence():
+    code = "from tickcap.errors import TickcapError\nraise TickcapError('years must be above 0')"
+    assert run(code) == ("error", "Years must be above 0.")
+
+
+def test_a_solutions_working_keeps_the_statements_that_change_what_it_needs():
+    working = ["seen, n = set(), 0", "for x in 'aba':\n    seen.add(x)", "n += len(seen)"]
+    assert exercises.needed(["other = []", *working, "other.append(n)"], {"n"}) == "\n\n".join(
+        working
+    )
 
 
 def test_a_model_solution_is_only_what_its_check_needs():
@@ -116,12 +139,28 @@ TYPED = {
 }  # fmt: skip
 
 
+IN_THE_QUESTIONS_WORDS = [
+    ("How many TB a year is that?", "TB", {"160 TB a year": 160, "160TB/yr": 160, "0.16 PB per annum": 160,
+                                           "160 TB a day": None, "160 a year.": 160}),
+    ("How many times a year may it be read?", "reads a year", {"5.1 times": 5.1, "5.1 times a year": 5.1,
+                                                               "5.1x": 5.1, "5.1 times a month": None}),
+    ("What does it cost a month, of 5 years?", "USD", {"$20k/month": 2e4, "20,000 dollars monthly": 2e4,
+                                                       "20 ms": None, "20 euros": None}),
+    ("It costs USD 5 a month. And in a year?", "USD a year", {"60 a month": None, "60 dollars a year": 60}),
+    ("Of 3 million messages in 2 MB, how many are lost?", "messages", {"7 messages lost": 7, "7 MB": None,
+                                                                       "7 lost million": None}),
+    ("", "years", {"84 months": 7, "7 yr": 7, "84 miles": None}),
+    ("", "ms", {"3 times": None}),
+]  # fmt: skip
+
+
 @slow
 def test_numbers_are_read_as_people_type_them(browser):
     page = browser.new_page()
     page.add_script_tag(path=ROOT / "book/static/numbers.js")
-    for unit, cases in TYPED.items():
-        read = page.evaluate("([all, u]) => all.map(t => readNumber(t, u))", [list(cases), unit])
+    for question, unit, cases in [("", *pair) for pair in TYPED.items()] + IN_THE_QUESTIONS_WORDS:
+        script = "([all, ...asked]) => all.map(text => readNumber(text, ...asked))"
+        read = page.evaluate(script, [list(cases), unit, question])
         assert {t: None if math.isnan(n) else n for t, n in zip(cases, read, strict=True)} == cases
 
 
@@ -191,13 +230,19 @@ def test_a_model_solution_is_accepted_and_its_stub_is_not(name, page, site):
             built = element.locator(".result").inner_text()
             outcome, said = press_run(element)
             assert (outcome, said.split()) == ("done", built.split())
-        elif task["kind"] == "code" and task["why"]:
-            expect(element).to_contain_text("does not run in the page")
+        elif task.get("why"):
+            expect(element).to_contain_text("needs a notebook")
+        elif task["kind"] == "scratch":
+            outcome, said = press_run(element, f"{task['model']}\n{task['check']}")
+            assert outcome == "done" and "Not yet" not in said, (key, said)
         elif task["kind"] == "code":
             outcome, said = press_run(element)
             assert outcome == "wrong" and "Not yet" in said, (key, said)
             outcome, said = press_run(element, task["model"])
             assert outcome == "right", (key, said)
+    page.reload()
+    coding = [task for task in tasks.values() if task["kind"] == "code" and not task["why"]]
+    expect(page.locator(".task.code .status", has_text="Right.")).to_have_count(len(coding))
 
 
 @slow
@@ -224,6 +269,13 @@ def test_code_can_be_stopped_survives_a_reload_and_builds_on_earlier_answers(nam
     expect(whole.locator(".result")).to_have_text("<b>begun</b>", timeout=PATIENCE_MS)
     whole.get_by_role("button", name="Stop").click()
     expect(whole.locator(".status")).to_have_text("Stopped.")
+
+    page.clock.install()
+    whole.locator("textarea").fill("while True: print('again')")
+    whole.get_by_role("button", name="Run").click()
+    expect(whole.locator(".result")).to_contain_text("not shown", timeout=PATIENCE_MS)
+    page.clock.fast_forward(61_000)
+    expect(whole.locator(".status")).to_contain_text("Does a loop never end?")
 
     own = "def capture" + models[f"{name}-whole"].partition("def capture")[2]
     assert press_run(whole, own)[0] == "wrong", "the parser and the arbiter are still stubs"
@@ -276,21 +328,102 @@ def installed(code):
     return (printed.getvalue() + (shown["text/plain"] if shown else "")).split()
 
 
+PLAYGROUNDS = [name for name in NOTEBOOKS if cells(name, "playground")]
+
+
 @slow
-@pytest.mark.parametrize("name", ["tutorial", "retention"])
-def test_a_playground_gives_what_the_installed_package_does(name, page):
+@pytest.mark.parametrize("name", PLAYGROUNDS)
+def test_a_playgrounds_result_belongs_to_its_inputs_and_is_the_packages_own(name, page):
     task = page.locator(".task.playground").first
-    before = task.locator(".result").inner_text()
+    result, code = task.locator(".result"), task.locator("textarea")
+    built, stub = result.inner_text(), code.input_value()
     fields = task.locator(".fields input").all()
-    typed = {"tutorial": ["4,000,000,000", "5%", "2.5", "0.1 ms"]}
-    typed["retention"] = ["77 billion", "31", "13 years"]
-    for field, text in zip(fields, typed[name], strict=False):
-        field.fill(text)
-    code = task.locator("textarea").input_value()
-    assert "billions = 77 " in code or ("drop = 0.05 " in code and "hold_us = 100 " in code)
+    for field in fields:
+        first = field.input_value()
+        field.clear()
+        field.press_sequentially("84 miles")
+        sentence = page.locator(f"[id='{field.get_attribute('aria-describedby')}']")
+        expect(sentence).to_contain_text("Give one number")
+        assert code.input_value() == stub and not result.inner_text()
+        task.get_by_role("button", name="Run").click()
+        expect(field).to_be_focused()
+        field.fill(first)
+        expect(sentence).to_be_empty()
+        field.blur()
+
+    fields[-1].fill(f"{fields[-1].input_value()} / 2")
+    assert not result.inner_text()
+    changed = code.input_value()
+    page.reload()
+    assert code.input_value() == changed != stub and not result.inner_text()
     outcome, said = press_run(task)
-    assert outcome == "done" and said != before
-    assert said.split() == installed(f"# %%\n{code}")
-    fields[1].fill("-3")
-    outcome, said = press_run(task)
-    assert outcome == "error" and "must" in said
+    assert outcome == "done" and said.split() == installed(f"# %%\n{changed}")
+    task.get_by_role("button", name="Reset").click()
+    assert result.inner_text() == built
+
+
+# Quizzes, screen readers and the interview page
+
+
+def contrast(element):
+    """WCAG 2's ratio between an element's colour and the nearest background behind it."""
+
+    def luminance(colour):
+        rgb = [int(n) / 255 for n in re.findall(r"\d+", colour)[:3]]
+        linear = [c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in rgb]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
+
+    colours = (
+        "e => [getComputedStyle(e).color, getComputedStyle(e.closest('details')).backgroundColor]"
+    )
+    darker, lighter = sorted(map(luminance, element.evaluate(colours)))
+    return lighter / darker
+
+
+@slow
+@on("retention")
+def test_a_quiz_remembers_and_can_be_read_and_every_fold_has_its_own_name(name, visit):
+    page = visit(375)
+    verdicts = [page.locator(f".quiz b.{kind}").last for kind in ("right", "wrong")]
+    for verdict in verdicts:
+        verdict.locator("xpath=../../summary").click()
+    page.wait_for_function("Object.keys(localStorage).filter(k => k.includes(':quiz:')).length > 1")
+    page.reload()
+    expect(page.locator(".quiz details[open]")).to_have_count(2)
+    for theme in ("light", "dark"):
+        page.evaluate("theme => document.documentElement.dataset.theme = theme", theme)
+        page.wait_for_timeout(500)  # for the colours' transition
+        assert min(map(contrast, verdicts)) >= 4.5
+    names = page.locator(".toggle-button").evaluate_all("all => all.map(b => b.ariaLabel)")
+    assert len(names) == len(set(names)) > 10
+    expect(page.locator(".task .result").first).to_have_attribute("aria-live", "polite")
+
+
+@slow
+@on("interview-questions")
+def test_the_interview_page_filters_and_a_spoken_answer_can_be_done(name, visit):
+    tagged = re.findall(r"(?m)^\*(Easy|Medium|Hard) · (.+?) ·\*", source(name).read_text())
+    page = visit(375)
+    rows = page.locator("details.question:visible")
+    expect(rows).to_have_count(len(tagged))
+    assert sum(row.bounding_box()["height"] for row in rows.all()) < 70 * len(tagged)
+    for role in {role for _, roles in tagged for role in roles.split(", ")}:
+        for level in ("Easy", "Medium", "Hard", ""):
+            page.get_by_label("Role").select_option(role)
+            page.get_by_label("Difficulty").select_option(level)
+            expect(rows).to_have_count(sum(level in a and role in b for a, b in tagged))
+
+    page.get_by_label("Role").select_option("")
+    page.get_by_label("Not yet done").check()
+    label = page.locator(".question:has(.spoken) > .exercise").last.get_attribute("id")
+    row = page.locator(f".question:has(#{label})")
+    row.locator("> summary").click()
+    row.get_by_label("Mark as done").check()
+    expect(row).to_be_visible()
+    page.reload()
+    expect(rows).to_have_count(len(tagged) - 1)
+    expect(page.locator(".solved-so-far a")).to_contain_text("1 of")
+    page.goto(f"{page.url}#{label}")
+    expect(page.locator(f"#{label}")).to_be_in_viewport()
+    row.get_by_label("Mark as done").uncheck()
+    expect(page.locator(".solved-so-far a")).to_contain_text("0 of")

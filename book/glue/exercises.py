@@ -3,7 +3,8 @@
 Just before each `attempt` cell runs, the chapter's kernel is asked for what the page will need: a
 number check's bands, or a coding exercise's givens (see runner.py). When the page has been read,
 each model solution is tried with only the browser's libraries. One that passes gets an editor, and
-any other says why not. static/exercises.js draws the boxes and editors.
+any other says why not. A number's `scratch` pad is tried in the same way, with the solution's
+working. static/exercises.js draws the boxes and editors.
 """
 
 import ast
@@ -16,17 +17,15 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import patches
 from docutils import nodes
-from myst_nb.core.execute.inline import NotebookClientInline
 from runner import binds, uses
 
 import tickcap
 from tickcap.prices import data_path
 
 HERE = Path(__file__).resolve().parent
-MAX_SECONDS = 5  # of CPU for a model solution, uncompiled; a phone takes several times as long
 DEFINITIONS = ast.FunctionDef | ast.ClassDef
-run_cell = NotebookClientInline.code_cell_outputs
 found = {}  # the tasks of the page being read, by the index of their cell
 
 
@@ -87,91 +86,122 @@ def origins(cells):
     return names
 
 
-def model(cells, label, check):
-    """What of the solutions defines the names that `check` is called with, or None."""
-    asked = {ast.unparse(call.func): call.args for call in calls(ast.parse(check))}
+def solution(cells, label, check):
+    """The solutions' statements up to where this one asserts the check, and its calls of it."""
+    asked = {ast.unparse(call.func) for call in calls(ast.parse(check))}
     solving, before = None, []
     for cell in cells:
         solving = [solving, *re.findall(r"\{solution-start\} *(\S+)", cell.source)][-1]
         for node, source in statements(cell) if solving else []:
+            made = [call for call in calls(node) if ast.unparse(call.func) in asked]
             if solving != label or not isinstance(node, ast.Assert):
                 before.append(source)
-            elif not isinstance(node.test, ast.UnaryOp):  # `assert not check(flawed)`
-                made = [call for call in calls(node) if ast.unparse(call.func) in asked]
-                for call in made:  # the solution may have other names for the same things
-                    for ours, its in zip(asked[ast.unparse(call.func)], call.args, strict=False):
-                        if isinstance(ours, ast.Name) and ours.id != ast.unparse(its):
-                            before.append(f"{ours.id} = {ast.unparse(its)}")
-                if made:
-                    return needed(before, uses(check))
-    return None
+            elif made and not isinstance(node.test, ast.UnaryOp):  # `assert not check(flawed)`
+                return before, made
+    return before, []
+
+
+def model(cells, label, check):
+    """What of the solutions defines the names that `check` is called with, or None."""
+    asked = {ast.unparse(call.func): call.args for call in calls(ast.parse(check))}
+    before, made = solution(cells, label, check)
+    for call in made:  # the solution may have other names for the same things
+        for ours, its in zip(asked[ast.unparse(call.func)], call.args, strict=False):
+            if isinstance(ours, ast.Name) and ours.id != ast.unparse(its):
+                before.append(f"{ours.id} = {ast.unparse(its)}")
+    return needed(before, uses(check)) if made else None
+
+
+def changes(source):
+    """The names that a statement changes in place, as `sizes[n] = 0` and `seen.add(n)` do."""
+    statement, found = ast.parse(source).body[0], []
+    for node in [] if isinstance(statement, DEFINITIONS) else ast.walk(statement):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            found.append(node.value.func)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            found.append(node)
+    return {ast.unparse(n.value) for n in found if isinstance(n, ast.Attribute | ast.Subscript)}
 
 
 def needed(sources, names):
     """Those of these statements that the names depend on."""
-    kept = []
+    kept, made_here = [], set().union(*map(binds, sources))
     for source in reversed(sources):
-        if binds(source) & names:
+        if (binds(source) | changes(source) & made_here) & names:
             kept.insert(0, source)
-            names = names - binds(source) | uses(source)
+            is_update = isinstance(ast.parse(source).body[0], ast.AugAssign | ast.For | ast.While)
+            names = (names if is_update else names - binds(source)) | uses(source)
     return "\n\n".join(kept)
 
 
 # Asking the kernel
 
 
-def ask(client, function, *arguments):
+def ask(kernel, function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "answer.json")
         probe = f"__import__('runpy').run_path({str(HERE / 'probe.py')!r})[{function!r}]"
-        said = client._client.eval_expression(f"{probe}(globals(), {str(path)!r}, *{arguments!r})")
+        said = kernel(f"{probe}(globals(), {str(path)!r}, *{arguments!r})")
         if not path.exists():
             raise RuntimeError(f"an attempt cell's check cannot go in the page: {said}")
         return json.loads(path.read_text())
 
 
-def number_tasks(client, cell):
+def number_tasks(kernel, cell):
     blanks = [(node, source) for node, source in statements(cell) if is_blank(node)]
-    checks = ask(client, "save_numbers", [ast.unparse(node.value.func) for node, _ in blanks])
+    checks = ask(kernel, "save_numbers", [ast.unparse(node.value.func) for node, _ in blanks])
     notes = [source.partition("#")[2].strip() for _, source in blanks]
     return [{"kind": "number", "note": n, **check} for n, check in zip(notes, checks, strict=True)]
 
 
-def code_task(client, cells, index):
-    (label, text), (*body, (last, _)) = exercise_at(cells, index), statements(cells[index])
-    stub = "\n".join(cells[index].source.splitlines()[: last.lineno - 1]).rstrip()
-    check = ast.unparse(last)
-    solution = model(cells, label, check)
+def givens(kernel, cells, index, code):
+    """The chapter's names at this cell. Those that the code or the exercise names may be large."""
     names = origins(cells[:index])
-    for node, _ in body:  # or a misspelt answer would be marked by the chapter's own function
+    for node, _ in statements(cells[index]):  # or the chapter's own function could be marked
         names.pop(getattr(node, "name", None), None)
-    wanted = uses(f"{stub}\n{check}\n{solution or ''}") | set(re.findall(r"`(\w+)", text))
+    quoted = " ".join(re.findall(r"(?<![}`])`([^`\n]+)`", exercise_at(cells, index)[1]))
+    wanted = uses(code) | set(re.findall(r"\w+", quoted))
     while more := set().union(*(uses(names.get(name) or "") for name in wanted)) - wanted:
         wanted |= more
     names = {name: s for name, s in names.items() if name in wanted or not name.startswith("_")}
-    givens = ask(client, "save_values", [n for n in names if not names[n]], sorted(wanted))
-    givens |= {name: {"source": source} for name, source in names.items() if source}
-    return {"kind": "code", "stub": stub, "check": check, "model": solution, "givens": givens}
+    values = ask(kernel, "save_values", [n for n in names if not names[n]], sorted(wanted))
+    return values | {name: {"source": source} for name, source in names.items() if source}
 
 
-def run_cell_and_note(client, index):
-    cells = client.notebook.cells
+def code_task(kernel, cells, index, label):
+    last, _ = statements(cells[index])[-1]
+    stub = "\n".join(cells[index].source.splitlines()[: last.lineno - 1]).rstrip()
+    check = ast.unparse(last)
+    answer = model(cells, label, check)
+    names = givens(kernel, cells, index, f"{stub}\n{check}\n{answer or ''}")
+    return {"kind": "code", "stub": stub, "check": check, "model": answer, "givens": names}
+
+
+def scratch_task(kernel, cells, index, label):
+    """An empty editor, in which to work out a number. Its model is the solution's own working."""
+    before, made = solution(cells, label, cells[index].source)
+    check = " and ".join(map(ast.unparse, made))
+    working = needed(before, uses(check)) if made else None
+    names = givens(kernel, cells, index, f"{check}\n{working or ''}")
+    return {"kind": "scratch", "stub": "", "check": check, "model": working, "givens": names}
+
+
+def note_tasks(cells, index, kernel):
     cell, tasks = cells[index], []
-    if "attempt" in tags(cell) and statements(cell):
-        run_cell(client, index - 1)
-        if client._cell_error:
-            pass  # MyST-NB reports it
-        elif any(is_blank(node) for node, _ in statements(cell)):
-            tasks = number_tasks(client, cell)
-        elif isinstance(statements(cell)[-1][0], ast.Expr):
-            tasks = [code_task(client, cells, index)]
-    elif "playground" in tags(cell):
-        tasks = [{"kind": "playground", "stub": cell.source, "check": "", "givens": {}}]
     label = "playground" if "playground" in tags(cell) else exercise_at(cells, index)[0]
-    only_blanks = all(is_blank(node) for node, _ in statements(cell))
+    blanks = [is_blank(node) for node, _ in statements(cell)]
+    if "playground" in tags(cell):
+        tasks = [{"kind": "playground", "stub": cell.source, "givens": {}}]
+    elif "attempt" in tags(cell) and any(blanks):
+        if "notebook" in tags(cell):
+            tasks = [{"kind": "scratch", "why": "It reruns part of the chapter."}]
+        elif "scratch" in tags(cell):
+            tasks = [scratch_task(kernel, cells, index, label)]
+        tasks += number_tasks(kernel, cell)
+    elif "attempt" in tags(cell) and blanks and isinstance(statements(cell)[-1][0], ast.Expr):
+        tasks = [code_task(kernel, cells, index, label)]
     if tasks:
-        found[index] = [task | {"label": label, "alone": only_blanks} for task in tasks]
-    return run_cell(client, index)
+        found[index] = [task | {"label": label, "alone": all(blanks)} for task in tasks]
 
 
 # Writing the page
@@ -184,14 +214,12 @@ def try_models(tasks):
     said = subprocess.run(
         command, input=json.dumps(requests), stdout=subprocess.PIPE, text=True, check=True
     )
-    for task, (outcome, words, seconds) in zip(tasks, json.loads(said.stdout), strict=True):
-        task["why"] = None
+    for task, (outcome, words) in zip(tasks, json.loads(said.stdout), strict=True):
         if task["model"] is None:
-            task["why"] = "No solution asserts its check, so it has not been tried there."
-        elif outcome != "right":
-            task["why"] = words
-        elif seconds > MAX_SECONDS:
-            task["why"] = "It is too slow without a compiler."
+            task["why"] = "No solution asserts its check, so it has not been tried in the page."
+        else:
+            whys = {"right": None, "wrong": "The page's Python gets another result."}
+            task["why"] = whys.get(outcome, words)
 
 
 def kit_path(app, page):
@@ -204,9 +232,10 @@ def place_tasks(app, doctree):
     found.clear()
     tasks = [task for some in by_cell.values() for task in some]
     for task in tasks:
-        counts[task["label"]] = counts.get(task["label"], 0) + 1
-        task["id"] = f"{task['label']}.{counts[task['label']]}"
-    if coding := [task for task in tasks if task["kind"] == "code"]:
+        series = task["label"] + ".scratch" * (task["kind"] == "scratch")
+        counts[series] = counts.get(series, 0) + 1
+        task["id"] = f"{series}.{counts[series]}"
+    if coding := [task for task in tasks if "model" in task]:
         try_models(coding)
     for cell in list(doctree.findall(lambda n: isinstance(n, nodes.container))):
         if cell.get("nb_element") != "cell_code":
@@ -215,8 +244,11 @@ def place_tasks(app, doctree):
             del cell[1:]  # what the check said of an empty answer
         for task in reversed(by_cell.get(cell["cell_index"], [])):
             shown = {key: task[key] for key in task.keys() - {"givens", "model", "alone"}}
+            if task["kind"] == "scratch":
+                shown["check"] = ""  # the solution's, and the box below does the marking
             data = html.escape(json.dumps(shown, sort_keys=True))
-            page = f'<div class="task {task["kind"]}" data-task="{data}"></div>'
+            kind = task["kind"] + " elsewhere" * bool(task.get("why"))
+            page = f'<div class="task {kind}" data-task="{data}"></div>'
             cell.parent.insert(cell.parent.index(cell) + 1, nodes.raw(text=page, format="html"))
         if any(task["alone"] for task in by_cell.get(cell["cell_index"], [])):
             cell.parent.remove(cell)
@@ -253,13 +285,13 @@ def report(app, error):
         print(
             f"In the page: {boxes} answer boxes, and {running} of {len(coding)} coding exercises."
         )
-    for task in coding:
-        if task["why"]:
-            print(f"  {task['label']} does not run there. {task['why']}")
+    for task in tasks:
+        if task.get("why"):
+            print(f"  {task['label']} needs a notebook. {task['why']}")
 
 
 def setup(app):
-    NotebookClientInline.code_cell_outputs = run_cell_and_note
+    patches.before_each_cell(note_tasks)
     app.connect("doctree-read", place_tasks, priority=90)
     app.connect("build-finished", write_package)
     app.connect("build-finished", report)

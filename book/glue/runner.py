@@ -12,13 +12,15 @@ import io
 import json
 import linecache
 import pickle
+import signal
 import symtable
 import sys
-import time
 import traceback
 import types
 
-MAX_PRINTED = 20_000  # characters of one run
+# What one run may show. The page lays out each line and each piece, and thousands would freeze it.
+MAX_CHARACTERS, MAX_LINES, MAX_PIECES = 20_000, 200, 2_000
+MAX_SECONDS = 5  # of CPU for a model solution, uncompiled; a phone takes several times as long
 LIBRARIES = {"numpy", "tickcap", "tzdata", *sys.stdlib_module_names}
 YOURS, EARLIER = "your code", "your earlier answer"
 
@@ -39,6 +41,10 @@ def binds(code):
         symbols = symtable.symtable(code, YOURS, "exec").get_symbols()
         return {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
     return set()
+
+
+class TooSlow(BaseException):
+    """Ends a trial. A check catches any Exception, and would go on to its next case."""
 
 
 class Scope:
@@ -89,24 +95,41 @@ class Scope:
             return f"`{error.name}` is not in the page: {self.givens[error.name]['absent']}."
         if isinstance(error, ModuleNotFoundError) and error.name:
             return f"It needs {error.name.split('.')[0]}, which the page's Python does not have."
+        if isinstance(error, TooSlow):
+            return "It is too slow without a compiler."
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if f.filename.startswith((YOURS, EARLIER))][-5:]
+        if type(error).__module__ == "tickcap.errors":  # a refusal, which is one sentence
+            return f"{str(error)[:1].upper()}{str(error)[1:]}."
         lines = [f"Line {f.lineno} of {f.filename}: {f.line}\n" for f in own]
         return "".join(lines + traceback.format_exception_only(error)).rstrip()
 
 
 class Printed(io.TextIOBase):
-    """Passes text on as it comes, up to a limit that an endless loop cannot flood."""
+    """Passes output on as it comes, up to limits that an endless loop cannot flood."""
 
     def __init__(self, emit):
-        self.emit, self.room = emit, MAX_PRINTED
+        self.emit, self.full = emit, False
+        self.characters, self.lines, self.pieces = MAX_CHARACTERS, MAX_LINES, MAX_PIECES
 
     def write(self, text):
-        if self.room > 0:
-            cut = "\n[The rest is not shown.]\n" * (len(text) >= self.room)
-            self.emit("text", text[: self.room] + cut)
-        self.room -= len(text)
+        if text:
+            self.show("text", text)
         return len(text)
+
+    def show(self, kind, content):
+        if self.full:
+            return
+        lines = content[: self.characters].splitlines(True)[: self.lines]
+        fits = "".join(lines)
+        if kind == "text" or fits == content:  # half of some HTML is no use
+            self.emit(kind, fits)
+        self.characters -= len(fits)
+        self.lines -= fits.count("\n") + (kind != "text")
+        self.pieces -= 1
+        self.full = fits != content or min(self.lines, self.pieces) <= 0
+        if self.full:
+            self.emit("text", "\n[The rest is not shown.]\n")
 
 
 def run(request, emit):
@@ -118,9 +141,9 @@ def run(request, emit):
 
     def display(value):
         if hasattr(value, "_repr_mimebundle_") and "text/html" in value._repr_mimebundle_():
-            emit("html", value._repr_mimebundle_()["text/html"])
+            printed.show("html", value._repr_mimebundle_()["text/html"])
         elif hasattr(value, "_repr_html_"):
-            emit("html", value._repr_html_())
+            printed.show("html", value._repr_html_())
         elif value is not None and value is not ... and not hasattr(value, "_ipython_display_"):
             print(repr(value))
 
@@ -131,10 +154,12 @@ def run(request, emit):
             display(scope.execute(request["code"], YOURS))
             if not request["check"]:
                 return "done"
-            printed.room = max(printed.room, 0) + MAX_PRINTED  # the verdict always has room
-            return "right" if scope.execute(request["check"], "the check") else "wrong"
+            verdict = scope.execute(request["check"], "the check")
+            if printed.full:  # the verdict always has room
+                Printed(emit).write(str(verdict))
+            return "right" if verdict else "wrong"
     except BaseException as error:  # exit() too
-        emit("error", scope.explain(error))
+        Printed(lambda _, text: emit("error", text)).write(scope.explain(error))
         return "error"
     finally:
         sys.modules["__main__"] = main
@@ -148,10 +173,17 @@ class OnlyThePagesLibraries:
 
 
 def trial(request):
-    """What came of a request: its outcome, its last words and its CPU seconds."""
-    said, start = [], time.process_time()
+    """What came of a request, in MAX_SECONDS: its outcome and its last words."""
+
+    def give_up(*_):
+        raise TooSlow
+
+    said = []
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
     outcome = run(json.dumps(request), lambda _, content: said.append(content))
-    return outcome, "".join(said).strip().rpartition("\n")[2], time.process_time() - start
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return outcome, "".join(said).strip().rpartition("\n")[2]
 
 
 if __name__ == "__main__":

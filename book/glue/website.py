@@ -6,42 +6,27 @@ import re
 from pathlib import Path
 
 import copies
-import kernel
 import nbformat
+import patches
 import reference
-import sphinx.builders
 import vl_convert
 from docutils import nodes
-from myst_nb.core.execute.inline import ModifiedNotebookClient, NotebookClientInline
-from myst_nb.core.render import NbElementRenderer
 from sphinx_exercise.nodes import exercise_enumerable_node, solution_node
 
 from tickcap.teach.sliders import MIME
 
-render_output = NbElementRenderer.render_mime_type
-evaluate = NotebookClientInline.eval_variable
+SCRIPTS = ("common.js", "numbers.js", "questions.js", "exercises.js", "reading.js")  # in this order
 
 
-def evaluate_and_note(client, expression):
-    """Keep what each {eval} gave, for the notebook that readers download."""
-    outputs = evaluate(client, expression)
-    notes = client.notebook.metadata.setdefault("evaluated", {})
-    shown = outputs[-1].get("data", {}).get("text/plain") if outputs else None
-    notes.setdefault(" ".join(expression.split()), []).append(shown or "?")
-    return outputs
-
-
-def render_slider(renderer, data):
-    if data.mime_type != MIME:
-        return render_output(renderer, data)
-    spec = json.dumps(data.content, separators=(",", ":")).replace("<", "\\u003c")
-    output = renderer.renderer.nb_client.notebook.cells[data.cell_index].outputs[data.output_index]
+def render_slider(output):
+    chart = output.data[MIME]
+    spec = json.dumps(chart, separators=(",", ":")).replace("<", "\\u003c")
     page = f"""<figure class="slider"><script type="application/json">{spec}</script>
-        <div class="chart"><img alt="{html.escape(data.content["description"])}"
+        <div class="chart"><img alt="{html.escape(chart["description"])}"
             src="data:image/png;base64,{output.data["image/png"]}"></div>
         <p class="words" aria-live="polite">{html.escape(output.data["text/plain"])}</p>
         <div class="controls"></div>
-        <figcaption>{html.escape(data.content["usermeta"]["caption"])}</figcaption></figure>"""
+        <figcaption>{html.escape(chart["usermeta"]["caption"])}</figcaption></figure>"""
     return [nodes.raw(text=page, format="html")]
 
 
@@ -50,15 +35,7 @@ def find_references(app, config):
     config.bibtex_bibfiles = [str(file) for file in files]
 
 
-def read_in_parallel(app):
-    """These two keep nothing from reading a page, but do not say so, which would bar it."""
-    for name in {"sphinx_multitoc_numbering", "sphinx_jupyterbook_latex"} & app.extensions.keys():
-        app.extensions[name].parallel_read_safe = True
-
-
-def prepare(app, page, source):
-    # MyST-NB would put off a removed cell until the next visible one, too late for an {eval}.
-    source[0] = re.sub(r"(?m)^(:tags:.*)remove-cell", r"\1remove-input, remove-output", source[0])
+def expand_reference(app, page, source):
     if page == "book/api":
         source[0] = reference.expand(source[0])
 
@@ -103,7 +80,7 @@ def choose_assets(app, page, template, context, doctree):
         context[kind][:] = [
             f for f in context[kind] if "thebe" not in f"{f.filename}{vars(f)}".lower()
         ]
-    for script in ("numbers.js", "exercises.js", "reading.js"):
+    for script in SCRIPTS:
         app.add_js_file(script, loading_method="defer")
     if 'class="slider"' in context.get("body", ""):
         write_bundle(app)
@@ -120,8 +97,9 @@ def offer_notebook(app, page, template, context, doctree):
         context["ipynb_source"] = f"{page}.ipynb"
 
 
-def write_twins(app, error):
-    """Each download again as a script, which is all that a page opened from a file may load."""
+def write_downloads(app, error):
+    """The package, and each download again as a script: all that a page from a file may load."""
+    copies.write_source(Path(app.outdir, "_static", copies.SOURCE))
     for file in Path(app.outdir, "_sources").rglob("*"):
         if file.suffix in (".ipynb", ".md"):
             text = json.dumps(file.read_text(encoding="utf-8"))
@@ -129,16 +107,12 @@ def write_twins(app, error):
 
 
 def setup(app):
-    app.setup_extension("exercises")
-    app.setup_extension("terms")
-    app.connect("build-finished", write_twins)
-    sphinx.builders.make_chunks = lambda pages, _: [[page] for page in pages]  # so no core idles
-    ModifiedNotebookClient.kernel_manager_class = kernel.Manager
-    NotebookClientInline.eval_variable = evaluate_and_note
-    NbElementRenderer.render_mime_type = render_slider
+    for extension in ("patches", "exercises", "terms", "search"):
+        app.setup_extension(extension)
+    patches.render_with(MIME, render_slider)
+    app.connect("build-finished", write_downloads)
     app.connect("config-inited", find_references)
-    app.connect("builder-inited", read_in_parallel)
-    app.connect("source-read", prepare)
+    app.connect("source-read", expand_reference)
     app.connect("doctree-read", fold_solutions, priority=100)
     app.connect("doctree-read", tie_units)
     app.connect("html-page-context", offer_notebook, priority=100)

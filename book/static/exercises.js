@@ -1,8 +1,7 @@
 // Answer boxes, editors and progress. book/glue/exercises.py leaves a div.task for each.
 (() => {
   const STATIC = new URL(".", document.currentScript.src);
-  const nameOf = (url) => new URL(url).pathname.split("/").pop().replace(/\.html$/, "");
-  const PAGE = nameOf(location.href);
+  const MAX_SECONDS = 60; // for one run: a model solution takes under 5 on the machine that built the page
   const NO_RUNTIME =
     "This copy of the book cannot run Python. In the book's folder, run `make read` and open the " +
     "address that it prints. Or download this page as a notebook.";
@@ -10,37 +9,15 @@
     "Python could not be loaded. If you built this copy yourself, use `make read`, which adds it. " +
     "Otherwise check your connection and run again, or download this page as a notebook.";
 
-  function make(tag, properties = {}, ...children) {
-    const element = Object.assign(document.createElement(tag), properties);
-    element.append(...children);
-    return element;
-  }
   const button = (textContent, onclick, className = "") => make("button", { type: "button", textContent, onclick, className });
   const prose = (text) => text.split("`").map((part, i) => (i % 2 ? make("code", {}, part) : part));
-
-  // What the reader has done stays in this browser. Where storage is refused, it lasts for the visit.
-  const unsaved = new Map();
-  function recall(key) {
-    try {
-      return unsaved.get(key) ?? JSON.parse(localStorage.getItem(`tickcap:${key}`)) ?? {};
-    } catch {
-      return {};
-    }
-  }
-  function remember(key, change) {
-    const value = change ? { ...recall(key), ...change } : {};
-    try {
-      localStorage.setItem(`tickcap:${key}`, JSON.stringify(value));
-    } catch {
-      unsaved.set(key, value);
-    }
-  }
 
   const tasks = [...document.querySelectorAll("div.task")].map((element) => {
     const task = JSON.parse(element.dataset.task);
     return { ...task, element, key: `${PAGE}:${task.id}` };
   });
-  const marked = tasks.filter((task) => task.kind !== "playground" && !task.why);
+  const marked = tasks.filter((task) => ["number", "code", "spoken"].includes(task.kind) && !task.why);
+  const titleOf = (task) => document.querySelector(`[id="${task.label}"] .caption-number`)?.textContent.trim() ?? "";
 
   // Progress
 
@@ -60,15 +37,16 @@
       );
     }
     for (const link of document.querySelectorAll(".bd-sidenav a.reference.internal")) {
-      const { solved, of } = recall(nameOf(link.href));
+      const { solved, of } = recall(pageName(link.href));
       link.querySelector(".score")?.remove();
       if (solved) link.append(make("span", { className: "score" }, solved === of ? "✓" : `${solved}/${of}`));
     }
+    dispatchEvent(new Event("tickcap:progress"));
   }
 
   function forget() {
     if (!confirm("Erase your answers and your code on this page?")) return;
-    for (const task of marked) remember(task.key, null);
+    for (const { key } of [...tasks, ...choices]) remember(key, null);
     location.reload();
   }
 
@@ -77,18 +55,34 @@
     showProgress();
   }
 
+  // An answer that is spoken has no check, so the reader says when it is done.
+  function tick(task) {
+    const box = make("input", { type: "checkbox", checked: !!recall(task.key).solved, autocomplete: "off" });
+    box.onchange = () => (remember(task.key, { solved: box.checked }), showProgress());
+    task.element.append(make("label", {}, box, " Mark as done"));
+  }
+
+  // A quiz's choices stay open. Each is known by its words, since another seed may move it.
+  const choices = [...document.querySelectorAll(".quiz details")].map((element) => {
+    const words = `${element.parentElement.firstChild.textContent} ${element.firstChild.textContent}`;
+    const key = `${PAGE}:quiz:${words}`;
+    element.open = !!recall(key).open;
+    element.ontoggle = () => remember(key, { open: element.open });
+    return { key };
+  });
+
   // Numbers. The check's own bands say what each answer gets, so nothing is decided here.
 
   function numberBox(task) {
-    const title = document.querySelector(`[id="${task.label}"] .caption-number`)?.textContent ?? "";
+    const question = document.getElementById(task.label)?.textContent ?? "";
     const input = make("input", {
       value: recall(task.key).text ?? "", placeholder: "Your answer", autocomplete: "off", spellcheck: false,
-      autocapitalize: "off", enterKeyHint: "done", ariaLabel: `Your answer to ${title} ${task.unit}`,
+      autocapitalize: "off", enterKeyHint: "done", ariaLabel: `Your answer to ${titleOf(task)} ${task.unit}`,
     });
     const verdict = make("p", { className: "verdict", role: "status" });
 
     function mark() {
-      const text = input.value.trim(), value = readNumber(text, task.unit);
+      const text = input.value.trim(), value = readNumber(text, task.unit, `${question} ${task.note}`);
       const band = task.bands.find(([low, high]) => (low ?? -Infinity) <= value && value <= (high ?? Infinity));
       const right = band?.[2] === null;
       const read = `${value.toLocaleString("en", { maximumSignificantDigits: 12 })} ${task.unit}`.trim();
@@ -96,30 +90,37 @@
       const words = band ? (band[2] ?? "Right.") + echo : `Give one number${task.unit && ` in ${task.unit}`}.`;
       verdict.replaceChildren(...prose(words));
       task.element.dataset.outcome = right ? "right" : "wrong";
+      remember(task.key, { checked: true });
       if (right) solve(task);
     }
 
     input.oninput = () => {
-      remember(task.key, { text: input.value });
+      remember(task.key, { text: input.value, checked: false });
       verdict.textContent = task.element.dataset.outcome = "";
     };
     const onsubmit = (event) => (event.preventDefault(), mark());
     const unit = make("span", { className: "unit" }, task.note || task.unit);
     task.element.append(make("form", { onsubmit }, input, unit, make("button", {}, "Check")), verdict);
-    if (input.value && recall(task.key).solved) mark();
+    if (input.value && recall(task.key).checked) mark();
   }
 
   // Code. One worker serves the page, and is made at the first Run. Stopping it is the only way out of a loop.
 
-  let worker, kit, running;
+  let worker, kit, running, timer;
 
   function finish(outcome, words = "") {
     const task = running;
     running = null;
+    clearTimeout(timer);
     task.element.dataset.outcome = outcome;
     task.run.textContent = "Run";
+    task.output.ariaBusy = false;
+    task.output.dispatchEvent(new Event("tickcap:output", { bubbles: true }));
     task.status.replaceChildren(...prose(words));
-    if (outcome === "right") solve(task);
+    if (outcome === "right") {
+      remember(task.key, { right: task.editor.value });
+      solve(task);
+    } else if (outcome === "wrong") remember(task.key, { right: null });
   }
 
   function stop(outcome = "stopped", words = "Stopped.") {
@@ -129,21 +130,17 @@
   }
 
   function hear({ data: { kind, content } }) {
-    const { output, status, element } = running;
+    const { output, status } = running;
     if (kind === "absent") stop("absent", NOT_LOADED);
     else if (kind === "crashed") stop("error", "Python itself stopped, perhaps from endless recursion or lack of memory.");
-    else if (kind === "finished") finish(content, { right: "Right.", wrong: "Not yet.", error: "An error." }[content]);
+    else if (kind === "finished") finish(content, { right: "Right.", wrong: "Not yet.", error: "An error.", done: "Done." }[content]);
     else if (kind === "started") {
       status.textContent = "Running…";
-      output.replaceChildren();
-      element.dataset.started = true;
+      timer = setTimeout(stop, 1000 * MAX_SECONDS, "stopped", `Stopped after ${MAX_SECONDS} seconds. Does a loop never end?`);
     } else if (kind === "html") output.append(make("div", { className: "text_html", innerHTML: content }));
     else if (kind === "text" && output.lastChild?.className === "text") output.lastChild.append(content);
     else output.append(make("pre", { className: kind }, content));
-    if (kind === "finished") {
-      if (/^(Right\.\s*)+$/.test(output.textContent)) output.replaceChildren();
-      output.dispatchEvent(new Event("tickcap:output", { bubbles: true }));
-    }
+    if (kind === "finished" && /^(Right\.\s*)+$/.test(output.textContent)) output.replaceChildren();
   }
 
   async function run(task) {
@@ -151,6 +148,8 @@
     const turn = (running = { ...task });
     task.element.dataset.outcome = "running";
     task.run.textContent = "Stop";
+    task.output.replaceChildren();
+    task.output.ariaBusy = true; // a screen reader then says the result once, when it is whole
     task.status.textContent = worker ? "Running…" : "Loading Python…";
     if (location.protocol === "file:") return finish("absent", NO_RUNTIME);
     try {
@@ -164,12 +163,13 @@
       onerror: () => stop("absent", NOT_LOADED),
     });
     const givens = Object.entries(kit.tasks[task.id].givens).map(([name, at]) => [name, kit.givens[at]]);
-    const before = task.check ? tasks.slice(0, tasks.indexOf(task)) : [];
+    const usable = (other) => other.kind === "code" || other.kind === task.kind;
+    const before = task.kind === "playground" ? [] : tasks.slice(0, tasks.indexOf(task)).filter(usable);
     worker.postMessage({
       code: task.editor.value,
-      check: task.check,
+      check: task.check ?? "",
       givens: Object.fromEntries(givens),
-      earlier: before.filter((other) => other.editor && other.check).map((other) => other.editor.value),
+      earlier: before.filter((other) => other.editor).map((other) => other.editor.value),
     });
   }
 
@@ -184,7 +184,7 @@
       const escaped = leaving;
       if (event.key !== "Shift") leaving = event.key === "Escape";
       if (event.isComposing) return;
-      if (event.key === "Enter" && (event.ctrlKey || event.metaKey || event.shiftKey)) run(task);
+      if (event.key === "Enter" && (event.ctrlKey || event.metaKey || event.shiftKey)) task.run.click();
       else if (event.key === "Enter") type(`\n${/^ */.exec(line)[0]}${/:\s*$/.test(line) ? "    " : ""}`);
       else if (event.key === "Backspace" && from === to && /^( {4})+$/.test(line)) {
         editor.selectionStart -= 4;
@@ -201,78 +201,111 @@
     };
   }
 
-  // A playground's lines of the form `name = 5  # Label` are also fields. The code is the one truth.
-  function fields(task) {
-    const setting = (name) => new RegExp(`^(${name} = )(-?[\\d_.]+(?:e[-+]?\\d+)?|"[^"\\n]*")( +# *(.+))$`, "gm");
-    const form = make("form", { className: "fields", onsubmit: (event) => (event.preventDefault(), run(task)) });
-    const followers = [...task.stub.matchAll(setting("\\w+"))].map(([, head, first, , label]) => {
-      const name = head.split(" ")[0], isText = first[0] === '"';
-      const input = make("input", { name, autocomplete: "off", spellcheck: false, autocapitalize: "off" });
-      input.oninput = () => {
-        const unit = input.value.includes("%") ? "" : (/\((.+)\)/.exec(label)?.[1] ?? label);
-        const value = isText ? JSON.stringify(input.value.replace(/["\\]/g, "")) : readNumber(input.value, unit);
-        input.setCustomValidity(Number.isNaN(value) ? "Give one number." : "");
-        if (Number.isNaN(value)) return;
-        task.editor.value = task.editor.value.replace(setting(name), (_, before, __, after) => before + value + after);
-        remember(task.key, { text: task.editor.value });
-        task.element.dataset.outcome = running?.id === task.id ? "running" : "stale";
-      };
-      form.append(make("label", {}, label[0].toUpperCase() + label.slice(1), input));
-      return () => {
-        const now = setting(name).exec(task.editor.value)?.[2];
-        Object.assign(input, { disabled: !now, value: now?.replace(/^"|"$/g, "") ?? "" });
-        input.setCustomValidity("");
-      };
-    });
-    const follow = () => followers.forEach((each) => each());
+  // A playground's lines of the form `name = 5  # Label (unit), 0 to 10` are also fields. The code is the one truth.
+  const setting = (name) => new RegExp(`^(${name} = )(-?[\\d_.]+(?:e[-+]?\\d+)?|"[^"\\n]*")( +# *(.+))$`, "gm");
+
+  function field(task, [, head, first, , label]) {
+    const name = head.split(" ")[0], isText = first[0] === '"';
+    const [, words, low, high] = /^(.*?)(?:, (\S+) to (\S+))?$/.exec(label);
+    const unit = /\((.+)\)/.exec(words)?.[1];
+    const fault = make("span", { className: "fault", id: `${task.id}-${name}`, role: "status" });
+    const input = make("input", { name, autocomplete: "off", spellcheck: false, autocapitalize: "off" });
+    input.setAttribute("aria-describedby", fault.id);
+    const inCode = () => setting(name).exec(task.editor.value)?.[2];
+    let before; // what the code said when this typing began
+
+    function read(text) {
+      if (isText) return JSON.stringify(text.replace(/["\\]/g, ""));
+      const value = readNumber(text, unit ?? (text.includes("%") ? "" : words), words);
+      return value < readNumber(low ?? "") || value > readNumber(high ?? "") ? NaN : value;
+    }
+    function complain(sentence) {
+      fault.textContent = sentence;
+      input.ariaInvalid = !!sentence;
+    }
+
+    input.onfocus = () => (before = inCode());
+    input.oninput = () => {
+      const value = read(input.value), bad = Number.isNaN(value);
+      complain(bad ? `Give one number${low ? ` from ${low} to ${high}` : ""}${unit ? `, in ${unit}` : ""}.` : "");
+      // Text that cannot be read leaves nothing behind, not even "84 m" on the way to "84 miles".
+      const written = bad ? before : value === readNumber(first) ? first : value;
+      task.editor.value = task.editor.value.replace(setting(name), (_, left, __, right) => left + written + right);
+      task.edited();
+    };
+    const follow = () => {
+      Object.assign(input, { disabled: !inCode(), value: inCode()?.replace(/^"|"$/g, "") ?? "" });
+      complain("");
+    };
     task.editor.addEventListener("input", follow);
     follow();
-    form.append(make("button", { hidden: true }));
-    return form;
+    return make("div", {}, make("label", {}, words[0].toUpperCase() + words.slice(1), input), fault);
   }
 
   function codeEditor(task) {
-    const { element } = task, cell = element.previousElementSibling;
+    const { element, kind } = task, cell = kind === "scratch" ? null : element.previousElementSibling;
     if (task.why) {
-      const words = `This one does not run in the page. ${task.why} Download the notebook to do it.`;
-      return element.append(make("p", { className: "status" }, ...prose(words)));
+      const words = `${task.why} Download this page as a notebook, with the button at its top.`;
+      return element.append(make("p", { className: "status" }, make("b", {}, "This one needs a notebook. "), ...prose(words)));
     }
     const editor = (task.editor = make("textarea", {
-      value: recall(task.key).text ?? task.stub, wrap: "off", spellcheck: false, autocapitalize: "off",
-      autocomplete: "off", ariaLabel: "Python code. Tab indents: press Escape and then Tab to leave.",
+      value: recall(task.key).text ?? task.stub, wrap: "off", spellcheck: false, autocapitalize: "off", autocomplete: "off",
+      placeholder: kind === "scratch" ? "# Work it out here, with the\n# names that the question uses." : "",
+      ariaLabel: `Python code ${titleOf(task)}. Tab indents: press Escape and then Tab to leave.`,
     }));
     editor.setAttribute("autocorrect", "off");
-    const fit = () => (editor.rows = Math.min(40, Math.max(4, editor.value.split("\n").length + 1)));
-    editor.oninput = () => {
-      fit();
+    const built = [...(cell?.querySelector(".cell_output")?.children ?? [])]; // the stub's own result
+    task.status = make("span", { className: "status", role: "status" });
+    task.output = make("div", { className: "result cell_output", ariaLive: "polite" });
+    const badField = () => element.querySelector("input[aria-invalid=true]");
+    task.run = button("Run", () => (running?.id === task.id ? stop() : badField() ? badField().focus() : run(task)));
+
+    // A result on view belongs to the inputs on view. Only a failure stays, marked, to be worked from.
+    function show() {
+      editor.rows = Math.min(40, Math.max(4, editor.value.split("\n").length + 1));
+      let [outcome, words] = ["", ""];
+      if (kind === "playground") {
+        const asBuilt = editor.value === task.stub && !badField();
+        task.output.replaceChildren(...(asBuilt ? built : []));
+        if (!asBuilt) words = badField() ? "Correct the marked field." : "Press Run for the result.";
+      } else if (editor.value === recall(task.key).right) {
+        [outcome, words] = ["right", "Right."];
+        task.output.replaceChildren();
+      } else if (task.output.textContent) [outcome, words] = ["stale", "Below is the last run, before your change."];
+      element.dataset.outcome = outcome;
+      task.status.textContent = words;
+    }
+    editor.oninput = task.edited = () => {
       remember(task.key, { text: editor.value === task.stub ? null : editor.value });
-      if (running?.id !== task.id) {
-        element.dataset.outcome = "stale";
-        task.status.textContent = "";
-      }
+      if (running?.id === task.id) stop();
+      show();
     };
-    fit();
-    keys(task);
-    const form = task.check ? null : fields(task);
     const reset = () => {
-      if (editor.value !== task.stub && task.check && !confirm("Erase your code for this exercise?")) return;
+      if (editor.value !== task.stub && kind !== "playground" && !confirm("Erase your code for this exercise?")) return;
       editor.value = task.stub;
+      task.output.replaceChildren();
       editor.dispatchEvent(new Event("input"));
     };
-    task.run = button("Run", () => (running?.id === task.id ? stop() : (form?.reportValidity() ?? true) && run(task)));
-    task.status = make("span", { className: "status", role: "status" });
-    task.output = make("div", { className: "result cell_output" }, ...(cell.querySelector(".cell_output")?.children ?? []));
-    if (editor.value !== task.stub) element.dataset.outcome = "stale";
-    const folded = cell.matches(".tag_hide-input") ? make("details", {}, make("summary", {}, "Edit the code"), editor) : editor;
+
+    if (kind === "playground") {
+      const fields = [...task.stub.matchAll(setting("\\w+"))].map((line) => field(task, line));
+      const onsubmit = (event) => (event.preventDefault(), task.run.click());
+      element.append(make("form", { className: "fields", onsubmit }, ...fields, make("button", { hidden: true })));
+      editor.addEventListener("input", show); // again, now that the fields have followed the code
+    }
+    const folded = kind === "playground" && cell.matches(".tag_hide-input");
     element.append(
-      ...(form ? [form, folded] : [editor, make("p", { className: "then" }, ...prose(`Marked by \`${task.check}\``))]),
+      folded ? make("details", {}, make("summary", {}, "Edit the code"), editor) : editor,
+      ...(task.check ? [make("p", { className: "then" }, ...prose(`Marked by \`${task.check}\``))] : []),
       make("div", { className: "buttons" }, task.run, button("Reset", reset, "quiet"), task.status),
       task.output,
     );
-    cell.remove();
+    cell?.remove();
+    keys(task);
+    show();
   }
 
-  for (const task of tasks) (task.kind === "number" ? numberBox : codeEditor)(task);
+  for (const task of tasks) (({ number: numberBox, spoken: tick })[task.kind] ?? codeEditor)(task);
   if (marked.length) document.querySelector("article.bd-article h1").after(progress);
   showProgress();
   addEventListener("pageshow", showProgress);

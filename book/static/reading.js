@@ -51,6 +51,16 @@
     if (title) fit(title.parentElement);
   });
 
+  // sphinx-togglebutton calls every button "Toggle hidden content". Each gets its own title, and its exercise's.
+  addEventListener("load", () => {
+    let exercise = "";
+    for (const box of article.querySelectorAll("div.exercise, .admonition.toggle")) {
+      const title = box.querySelector(".admonition-title"), words = title.textContent.replace(/\s+/g, " ").trim();
+      if (box.matches(".exercise")) exercise = words;
+      title.querySelector(".toggle-button")?.setAttribute("aria-label", box.matches(".hint, .solution") && exercise ? `${words} for ${exercise}` : words);
+    }
+  });
+
   // A search result carries its words, so that every result can land on them, in a new tab too.
   const results = document.getElementById("search-results");
   if (results)
@@ -90,6 +100,7 @@
     };
     const best = [...article.querySelectorAll("mark.found")].reduce((a, b) => (a && score(a) >= score(b) ? a : b), null);
     for (let outer = best; outer; outer = outer.parentElement) {
+      outer.hidden = false; // by the interview page's filter
       if (outer.matches("details")) outer.open = true;
       if (outer.matches(".toggle-hidden")) outer.querySelector(".admonition-title").click();
     }
@@ -104,16 +115,16 @@
     addEventListener("load", () => drawn().then(() => land(query)));
   }
 
-  // From file://, a browser shows a linked file and will not save it. It will run a script, so each has a twin.
-  if (location.protocol === "file:")
-    for (const link of document.querySelectorAll("a[href*='_sources/']"))
-      link.addEventListener("click", (event) => {
-        event.preventDefault();
-        window.saveDownload = (text) => {
-          const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
-          Object.assign(document.createElement("a"), { href, download: link.pathname.split("/").pop() }).click();
-        };
-        document.head.append(Object.assign(document.createElement("script"), { src: `${link.href}.js` }));
-      });
-  for (const link of document.querySelectorAll("a[href*='_sources/']")) link.download = "";
+  // From file://, a browser will not fetch or save a file. It will run a script, so each download has a twin.
+  // A notebook installs the package from this site, whose address is known only now.
+  const PACKAGE = new URL("tickcap.zip", document.currentScript.src).href.replaceAll("$", "%24");
+  for (const link of document.querySelectorAll("a[href*='_sources/']"))
+    link.addEventListener("click", (event) => {
+      event.preventDefault();
+      window.saveDownload = (text) => {
+        const file = new Blob([text.replaceAll("./tickcap.zip", PACKAGE)], { type: "application/octet-stream" });
+        make("a", { href: URL.createObjectURL(file), download: link.pathname.split("/").pop() }).click();
+      };
+      document.head.append(make("script", { src: `${link.href}.js` }));
+    });
 })();

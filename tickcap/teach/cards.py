@@ -5,9 +5,11 @@ import random
 import textwrap
 from typing import Any
 
-from tickcap.plots import GREEN, RED, Output, markup
+from tickcap.plots import Output, markup
 
 CARD = "border:1px solid #8886;border-radius:6px;margin:.4em 0;padding:.5em .8em"
+# No one colour can be read on both white and black, so the site's themes colour these.
+RIGHT, WRONG = '<b class="right">Right.</b>', '<b class="wrong">No.</b>'
 
 
 def card(front: str, back: str) -> str:
@@ -20,12 +22,14 @@ def quiz(*questions: tuple[str, dict[str, str]]) -> Output:
     page, dice = "", random.Random(questions[0][0])
     places: list[int] = []  # dealt from a pack, so that the right choice favours no place
     for count, (question, choices) in enumerate(questions, 1):
-        marks = [f'<b style="color:{GREEN}">Right.</b>'] + [f'<b style="color:{RED}">No.</b>'] * 9
-        cards = [card(c, f"{marks[i]} {markup(choices[c])}") for i, c in enumerate(choices)]
+        cards = [
+            card(choice, f"{WRONG if at else RIGHT} {markup(why)}")
+            for at, (choice, why) in enumerate(choices.items())
+        ]
         places = places or dice.sample(range(6), 6)
         cards.insert(places.pop() % len(cards), cards.pop(0))
-        page += f'<p style="margin:1.2em 0 .4em"><b>{count}. {markup(question)}</b></p>'
-        page += "".join(cards)
+        asked = f'<p style="margin:1.2em 0 .4em"><b>{count}. {markup(question)}</b></p>'
+        page += f"<div>{asked}{''.join(cards)}</div>"
     return Output({"text/html": f'<div class="quiz">{page}</div>'})
 
 

@@ -19,7 +19,8 @@ from tickcap import plots
 from tickcap.errors import TickcapError
 
 MIME = "application/vnd.vegalite.v5+json"
-MAX_SETTINGS = 4000
+MAX_SETTINGS = 4000  # each is stored in the page, and more would make it slow to load on a phone
+DIGIT_PIXELS = 8  # the width of a digit in the chart's 12-pixel type, rounded up
 SHAPE = "shapes[data('settings')[setting].shape]"  # the x values and the names, at this setting
 
 
@@ -87,7 +88,7 @@ def slider(
     names = "shapes[datum.shape][1]"
     first, bars = views[start][0], isinstance(views[start][0], pd.Series)
     drawn = [v for row in rows for v in row["y"] if v is not None and (v > 0 or "y" not in log)]
-    layers = _bars(y) if bars else _lines(x, y, log, drawn or [1.0])
+    layers = _bars(y, drawn) if bars else _lines(x, y, log, drawn or [1.0])
     chosen = " + '    ' + ".join(
         f"{json.dumps(control.label)} + ': ' + {json.dumps(shown[i])}[c{i}]"
         for i, control in enumerate(controls.values())
@@ -142,12 +143,15 @@ def slider(
     return plots.Output({MIME: spec, "image/png": plots.png(fig), "text/plain": views[start][1]})
 
 
-def _bars(title: str) -> list[dict[str, Any]]:
+def _bars(title: str, lengths: list[float]) -> list[dict[str, Any]]:
     """Each bar lies under its name, which then has the whole width of a phone."""
     order = {"domain": {"expr": f"{SHAPE}[0]"}, "paddingInner": 0}
     row = {"y": {"field": "x", "type": "nominal", "axis": None, "scale": order}}
     axis = {"title": textwrap.wrap(title, 44), "tickCount": 3, "grid": False}
-    end = row | {"x": {"field": "y", "type": "quantitative", "axis": axis}}
+    # Vega makes room for labels only when it first draws, so keep room for any setting's.
+    digits = max((len(f"{float(f'{length:.3g}'):,f}".rstrip("0")) for length in lengths), default=0)
+    scale = {"range": [0, {"expr": f"width - {DIGIT_PIXELS * digits}"}]}
+    end = row | {"x": {"field": "y", "type": "quantitative", "axis": axis, "scale": scale}}
     value = {"text": {"field": "y", "type": "quantitative", "format": ",.3~r"}}
     name = {"x": {"value": 0}, "text": {"field": "x"}}
     text = {"type": "text", "align": "left"}
