@@ -40,7 +40,8 @@ students: .venv/.book  # student copies and their answer key: make students SEED
 	$(BIN)/python book/glue/students.py $(P) --seed $(SEED) --out "$(OUT)"
 
 mark: .venv/.book  # a table of marks for a folder of returned notebooks: make mark IN=returned SEED=7
-	$(BIN)/python book/glue/mark.py "$(IN)" --seed $(SEED) $(ARGS)
+	$(BIN)/python book/glue/mark.py "$(or $(IN),$(error Name the folder: make mark IN=returned SEED=7))" \
+		--seed $(if $(filter file,$(origin SEED)),$(error Give the class's seed: make mark IN=returned SEED=7),$(SEED)) $(ARGS)
 
 sweep: .venv/.book  # every chapter at its ranges' ends and on many seeds: make sweep [P=arbitration]
 	$(BIN)/python book/glue/sweep.py $(P) --seeds $(SEEDS) $(ARGS)

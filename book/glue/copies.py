@@ -6,7 +6,6 @@ the learner's own code. A class's copy has no solutions, and only the teacher's 
 
 import base64
 import copy
-import os
 import re
 import zipfile
 
@@ -18,8 +17,11 @@ SOURCE = "tickcap.zip"  # the package, beside a class's notebooks
 EXTRAS = ("duckdb", "polars", "websockets")  # what a chapter may import, but tickcap does not need
 START = (
     "> **Begin with Run ▸ Run All Cells.** The figures and the checks need the cells above them."
-    " Then type each answer in place of its dots, and press Shift+Enter."
+    " Then type each answer in place of its dots, and press Shift+Enter. If a cell that you"
+    " added fails, Jupyter blanks the cells below it: correct it, and run all again."
 )
+EXPLAIN, EXPLAIN_HOW = "**Your explanation:**", "*(double-click here to write it)*"
+SCRATCH = "# Work it out here"
 
 
 def run(source, beside=(), **parameters):
@@ -35,14 +37,12 @@ def run(source, beside=(), **parameters):
 
 
 def download(executed):
-    """What the site offers. It keeps its figures, for those who only read it."""
-    if repository := os.environ.get("GITHUB_REPOSITORY"):
-        server, commit = os.environ["GITHUB_SERVER_URL"], os.environ["GITHUB_SHA"]
-        origin = f"{server}/{repository}/archive/{commit}.zip"
-    else:
-        origin = plain.ROOT.as_uri()
+    """What the site offers. It keeps its figures, for those who only read it.
+
+    As it is saved, static/reading.js changes where it installs from to the site's own address.
+    """
     notebook = with_folded_solutions(plain.translate(executed))
-    return ready(notebook, origin, keep=lambda tags: "attempt" not in tags)
+    return ready(notebook, f"./{SOURCE}", keep=lambda tags: "attempt" not in tags)
 
 
 def for_a_learner(ran):
@@ -51,7 +51,7 @@ def for_a_learner(ran):
 
 def for_a_class(ran):
     """The checks hold answers, so they are encoded: safe from a glance, not from a cheat."""
-    notebook = without(ran, "solution", "key")
+    notebook = with_places_to_answer(ran)
     for cell in notebook.cells:
         if "answers" in cell.metadata.tags:
             caption, source = cell.source.split("\n", 1)
@@ -77,16 +77,35 @@ def without(notebook, *tags):
     return notebook
 
 
-def with_folded_solutions(ran):
+def with_places_to_answer(ran):
+    """The chapter without its solutions, and with room under each exercise to work and explain."""
     notebook = without(ran, "solution", "key")
+    for label in {cell.metadata.exercise for cell in notebook.cells} - {None}:
+        ours = [at for at, cell in enumerate(notebook.cells) if cell.metadata.exercise == label]
+        tried = [at for at in ours if "attempt" in notebook.cells[at].metadata.tags]
+        own = v4.new_markdown_cell(f"{EXPLAIN} {EXPLAIN_HOW}")
+        own.metadata = {"tags": ["explanation"], "exercise": label}
+        notebook.cells.insert((tried or ours)[-1] + 1, own)
+        for at in reversed(tried):
+            # With this tag, an error in an answer does not end Run All, which would leave blank
+            # every later question that has a computed number in it.
+            tags = notebook.cells[at].metadata.tags
+            tags.append("raises-exception")
+            if {"scratch", "notebook"} & {*tags}:
+                metadata = {"tags": ["raises-exception"], "exercise": label}
+                notebook.cells.insert(at, v4.new_code_cell(SCRATCH, metadata=metadata))
+    return notebook
+
+
+def with_folded_solutions(ran):
+    notebook = with_places_to_answer(ran)
     for label in {cell.metadata.exercise for cell in notebook.cells} - {None}:
         if text := solution(ran, label):
             text += "\n\n*These figures are for the parameters that the chapter came with.*"
-            ours = [at for at, cell in enumerate(notebook.cells) if cell.metadata.exercise == label]
-            tried = [at for at in ours if "attempt" in notebook.cells[at].metadata.tags]
+            ours = [(c.metadata.exercise, c.metadata.tags) for c in notebook.cells]
             metadata = {"tags": ["folded-solution"], "exercise": label}
             folded = v4.new_markdown_cell(plain.details("Solution", text), metadata=metadata)
-            notebook.cells.insert((tried or ours)[-1] + 1, folded)
+            notebook.cells.insert(ours.index((label, ["explanation"])) + 1, folded)
     return notebook
 
 

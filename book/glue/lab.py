@@ -2,11 +2,14 @@
 
 A copy's numbers and solutions come from running the chapter, and to run them all takes minutes. So
 each starts as a stub, and becomes the chapter when it is first opened. Nothing but an untouched
-stub is ever replaced.
+stub is ever replaced. A copy notes which text it was made from, so that it can say when
+the book has changed.
 """
 
 import argparse
 import asyncio
+import contextlib
+import hashlib
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -39,6 +42,26 @@ time, while it computes the numbers in its text.
 """
 
 
+STALE = (
+    "The book's chapter has changed since this copy was made, so parts of it may be wrong or may"
+    " not run. For a new copy, rename this one and run `make lab` again."
+)
+
+
+def edition(name):
+    return hashlib.sha256(SOURCES[name].read_bytes()).hexdigest()
+
+
+def is_stale(path, notebook):
+    return path.stem in SOURCES and notebook["metadata"].get("made_from") != edition(path.stem)
+
+
+def warn_if_stale(path):
+    with contextlib.suppress(ValueError):  # not a notebook any more, which Jupyter will say
+        if not is_stub(path) and is_stale(path, nbformat.read(path, 4)):
+            print(f"{path}: {STALE}", flush=True)
+
+
 def lay_out(folder):
     links = (f"1. [{plain.labels()[name][1]}]({name}.ipynb)\n" for name in SOURCES)
     contents = {"Contents": page(CONTENTS + "".join(links))}
@@ -56,6 +79,7 @@ def fill(path):
     if is_stub(path):
         print(f"Running {path.stem}", flush=True)
         notebook = copies.for_a_learner(copies.run(SOURCES[path.stem], SOURCES))
+        notebook.metadata.made_from = edition(path.stem)
         if is_stub(path):  # still
             with files.writing(path, replace=True) as file:
                 file.write(nbformat.writes(notebook).encode())
@@ -65,10 +89,17 @@ class Copies(AsyncLargeFileManager):
     filling = defaultdict(asyncio.Lock)  # noqa: RUF012
 
     async def get(self, path, content=True, *args, **options):
-        if content and is_stub(file := Path(self._get_os_path(path.strip("/")))):
+        file = Path(self._get_os_path(path.strip("/")))
+        if content and is_stub(file):
             async with self.filling[file]:
                 await asyncio.to_thread(fill, file)
-        return await super().get(path, content, *args, **options)
+        model = await super().get(path, content, *args, **options)
+        if content and model["type"] == "notebook" and is_stale(file, model["content"]):
+            cells = model["content"]["cells"]
+            if not any("stale" in cell["metadata"].get("tags", []) for cell in cells):
+                words = f"> **This copy is out of date.** {STALE}"
+                cells.insert(0, v4.new_markdown_cell(words, metadata={"tags": ["stale"]}))
+        return model
 
 
 if __name__ == "__main__":
@@ -77,6 +108,8 @@ if __name__ == "__main__":
     parser.add_argument("--fill", action="store_true", help="make every copy now, and open nothing")
     arguments, for_jupyter = parser.parse_known_args()
     lay_out(arguments.folder)
+    for name in SOURCES:
+        warn_if_stale(arguments.folder / f"{name}.ipynb")
     if arguments.fill:
         for name in SOURCES:
             fill(arguments.folder / f"{name}.ipynb")
