@@ -6,6 +6,7 @@ import io
 import json
 import math
 import re
+import sys
 
 import exercises
 import jupytext
@@ -318,13 +319,13 @@ def test_without_the_runtime_run_says_how_to_get_it(name, site, browser, home):
     page.close()
 
 
-def installed(code):
-    """The words that the installed package shows for this code."""
-    *body, last = exercises.statements(jupytext.reads(code, "py:percent").cells[0])
-    names = {}
+def installed(code, folder, name, monkeypatch):
+    """The words that the installed package shows for this code, in place of the playground's."""
+    whole = json.loads((folder / f"_static/exercises/{name}.json").read_text())
+    givens = {n: whole["givens"][at] for n, at in whole["tasks"]["playground.1"]["givens"].items()}
+    monkeypatch.setitem(sys.modules, "__main__", None)  # to have it put back
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        exec("\n".join(text for _, text in body), names)
-        shown = eval(last[1], names)
+        shown = runner.Scope(givens, []).execute(code, "playground")
     return (printed.getvalue() + (shown["text/plain"] if shown else "")).split()
 
 
@@ -333,7 +334,9 @@ PLAYGROUNDS = [name for name in NOTEBOOKS if cells(name, "playground")]
 
 @slow
 @pytest.mark.parametrize("name", PLAYGROUNDS)
-def test_a_playgrounds_result_belongs_to_its_inputs_and_is_the_packages_own(name, page):
+def test_a_playgrounds_result_belongs_to_its_inputs_and_is_the_packages_own(
+    name, page, site, monkeypatch
+):
     task = page.locator(".task.playground").first
     result, code = task.locator(".result"), task.locator("textarea")
     built, stub = result.inner_text(), code.input_value()
@@ -357,7 +360,7 @@ def test_a_playgrounds_result_belongs_to_its_inputs_and_is_the_packages_own(name
     page.reload()
     assert code.input_value() == changed != stub and not result.inner_text()
     outcome, said = press_run(task)
-    assert outcome == "done" and said.split() == installed(f"# %%\n{changed}")
+    assert outcome == "done" and said.split() == installed(changed, site(name), name, monkeypatch)
     task.get_by_role("button", name="Reset").click()
     assert result.inner_text() == built
 

@@ -159,7 +159,8 @@ def givens(kernel, cells, index, code):
     names = origins(cells[:index])
     for node, _ in statements(cells[index]):  # or the chapter's own function could be marked
         names.pop(getattr(node, "name", None), None)
-    quoted = " ".join(re.findall(r"(?<![}`])`([^`\n]+)`", exercise_at(cells, index)[1]))
+    text = exercise_at(cells, index)[1] if "attempt" in tags(cells[index]) else ""
+    quoted = " ".join(re.findall(r"`([^`\n]+)`", re.sub(r"\{[\w:]+\}`[^`]+`", "", text)))
     wanted = uses(code) | set(re.findall(r"\w+", quoted))
     while more := set().union(*(uses(names.get(name) or "") for name in wanted)) - wanted:
         wanted |= more
@@ -191,7 +192,8 @@ def note_tasks(cells, index, kernel):
     label = "playground" if "playground" in tags(cell) else exercise_at(cells, index)[0]
     blanks = [is_blank(node) for node, _ in statements(cell)]
     if "playground" in tags(cell):
-        tasks = [{"kind": "playground", "stub": cell.source, "givens": {}}]
+        names = givens(kernel, cells, index, cell.source)
+        tasks = [{"kind": "playground", "stub": cell.source, "givens": names}]
     elif "attempt" in tags(cell) and any(blanks):
         if "notebook" in tags(cell):
             tasks = [{"kind": "scratch", "why": "It reruns part of the chapter."}]
