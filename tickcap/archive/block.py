@@ -18,7 +18,7 @@ from tickcap.archive.quotes import DIRECTORY
 from tickcap.archive.shapes import Dialect, Excerpt
 from tickcap.archive.tape import FAMILIES, NUMBERS, NUMBERS_2, SHAPE, SHAPE_1, SLACK, Tape, table
 from tickcap.errors import TickcapError
-from tickcap.support.jit import index, kernel
+from tickcap.support.grouping import scatter
 
 PLAIN, MODELLED_1, MODELLED = b"Z", b"M", b"N"
 COLUMNS_1, COLUMNS = 67, FAMILIES[-1][1].stop
@@ -43,13 +43,6 @@ def _inflate(source: memoryview, size: int, slack: int = 0) -> np.ndarray:
     return data
 
 
-@kernel
-def _sort(values: np.ndarray, columns: np.ndarray, cursors: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(out)):
-        out[index(cursors[columns[i]])] = values[i]
-        cursors[columns[i]] += 1
-
-
 def _places(shapes: np.ndarray) -> np.ndarray:
     """Where each shape's rows begin in the residue."""
     sizes = shapes["width"] * shapes["rows"]
@@ -67,7 +60,7 @@ def model(data: np.ndarray, pieces: list[Excerpt], feeds: list[Dialect]) -> list
     tape = Tape(False, VERSION, *rows, written, counts, columns, script, done)
     transcribe(tape, remember(shapes, records, series, chosen))
     values = np.empty(counts.sum(), np.int64)
-    _sort(written, columns, np.cumsum(counts) - counts, values)
+    scatter(written, columns[: len(values)], np.cumsum(counts) - counts, values)
 
     coded = list(chunks.compress(values, counts))
     directory = np.array([(c.size, c.detail, len(c.packed)) for _, c in coded]).T

@@ -16,7 +16,7 @@ import numpy as np
 
 from tickcap.feed.decoder import Decoder
 from tickcap.storage import parquet
-from tickcap.support.jit import kernel
+from tickcap.support.grouping import scatter
 from tickcap.wire.records import RECORD
 
 RUN_ROWS = 1 << 20  # records, or as many bytes of wider rows
@@ -25,15 +25,6 @@ FILE_ROWS = 1 << 23  # a busier partition is cut into equal parts, which are wri
 
 # Some neighbouring partitions, or a part of a busy one: a first row and an end in each run.
 Band = list[list[int]]
-
-
-@kernel
-def _scatter(rows: np.ndarray, codes: np.ndarray, free: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(rows)):
-        to = free[codes[i]]
-        free[codes[i]] = to + 1
-        for word in range(rows.shape[1]):
-            out[to, word] = rows[i, word]
 
 
 class Spill:
@@ -97,12 +88,12 @@ class Heap:
 
     def grouped(self, batches: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """A stable counting sort. Partition `n` is left in `rows[edges[n] : edges[n + 1]]`."""
-        codes, words = list(map(self._codes, batches)), self.decoder.row.itemsize // 8
+        codes = list(map(self._codes, batches))
         edges = np.concatenate([[0], np.cumsum(np.bincount(np.concatenate(codes)))])
-        free, out = edges.copy(), np.empty((edges[-1], words), np.uint64)
+        free, out = edges.copy(), np.empty(edges[-1], self.decoder.row)
         for rows, where in zip(batches, codes, strict=True):
-            _scatter(rows.view(np.uint64).reshape(-1, words), where, free, out)
-        return out.reshape(-1).view(self.decoder.row), edges
+            scatter(rows, where, free, out)
+        return out, edges
 
     def partitions(self) -> set[int | str]:
         """The partitions that have rows."""
