@@ -262,7 +262,7 @@ def test_jobs_at_once_neither_lose_nor_double_a_row(tmp_path):
 def test_a_later_format_and_files_outside_the_log_are_left_alone(tmp_path):
     tc.store(line([1]), tmp_path)
     next((tmp_path / "meta").rglob("000001.json")).unlink()
-    with pytest.raises(tc.TickcapError, match="log does not list"):
+    with pytest.raises(tc.TickcapError, match="json is missing"):
         tc.store(line([1]), tmp_path)
     (tmp_path / "meta/store.json").write_text('{"format": 4}')
     with pytest.raises(tc.TickcapError, match="later tickcap"):

@@ -1,16 +1,22 @@
 """The store on disks and object stores that are less obliging than a laptop's."""
 
 import errno
+import json
 import os
+import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest.mock import Mock
 from uuid import uuid4
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from test_storage import DAY, add, binary, line, numbers
+from test_storage import DAY, add, binary, contents, line, numbers
 
 import tickcap as tc
+from tickcap.cluster import backfill
 from tickcap.storage import place
 
 
@@ -60,7 +66,7 @@ def test_a_commit_that_was_claimed_and_never_filled_is_passed_over(tmp_path):
     assert len(tc.load(tmp_path)) == 1
     assert tc.store(line([1, 2]), tmp_path).added == 1
     (log / "000003.json").write_bytes(b"")  # this one has lost what it said
-    with pytest.raises(tc.TickcapError, match="log does not list"):
+    with pytest.raises(tc.TickcapError, match="json is missing or damaged"):
         tc.load(tmp_path)
 
 
@@ -136,3 +142,90 @@ def test_a_place_that_cannot_create_exclusively_is_refused(pipe_file):
     with pytest.raises(tc.TickcapError, match="cannot create a file exclusively"):
         tc.store(line([1]), url)
     assert not place.Place(url).files("")
+
+
+def three_runs(folder):
+    for run in ([1, 2], [3, 4], [5, 6]):
+        tc.store(line(run), folder)
+    return [folder / "meta/store.json", *sorted(folder.glob("meta/provenance/*/*.json"))]
+
+
+def refuses_and_changes_nothing(folder):
+    before = contents(folder)
+    for use in (tc.load, tc.trades, lambda folder: tc.store(line([7]), folder)):
+        with pytest.raises(tc.TickcapError) as refusal:
+            use(folder)
+        assert str(folder) in str(refusal.value) and "\n" not in str(refusal.value)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("text", [None, "", "{}", "[1]", "null", '{"format": 2, "feed": []}', "{"])
+@pytest.mark.parametrize("which", range(4), ids=["header", "first", "middle", "last"])
+def test_a_log_with_a_file_lost_or_overwritten_is_refused(tmp_path, which, text):
+    file = three_runs(tmp_path)[which]
+    file.unlink() if text is None else file.write_text(text)
+    refuses_and_changes_nothing(tmp_path)
+
+
+def test_a_log_that_is_lost_whole_or_shuffled_is_refused(tmp_path):
+    _, first, second, _ = three_runs(tmp_path)
+    second.write_bytes(first.read_bytes())
+    refuses_and_changes_nothing(tmp_path)
+    shutil.rmtree(first.parent)
+    refuses_and_changes_nothing(tmp_path)
+
+
+def test_a_changed_bit_in_a_commit_is_refused_or_changes_nothing(tmp_path):
+    file = three_runs(tmp_path)[-1]
+    sound, whole, rng = file.read_bytes(), tc.load(tmp_path), random.Random(1)
+    for _ in range(200):
+        data = bytearray(sound)
+        data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
+        file.write_bytes(data)
+        with suppress(tc.TickcapError):
+            assert tc.load(tmp_path).equals(whole)
+
+
+@pytest.mark.parametrize("change", [{"staging": ""}, {"streams": 1}, {"streams": [{"name": "A"}]}])
+def test_a_commit_without_a_checksum_must_be_legible(tmp_path, change):
+    file = three_runs(tmp_path)[-1]
+    commit = json.loads(file.read_text())
+    del commit["checksum"]
+    file.write_text(json.dumps(commit | change))
+    refuses_and_changes_nothing(tmp_path)
+
+
+class LibraryError(Exception):
+    """Like botocore's own errors, which are no OSError."""
+
+
+@pytest.mark.parametrize("error", [LibraryError("no\ncredentials"), OSError(errno.ENOSYS, "501")])
+@pytest.mark.parametrize(
+    "request_", ["ls", "find", "cat_file", "pipe_file", "put_file", "cp_file", "rm_file", "_open"]
+)
+def test_any_refusal_is_one_line_and_a_rerun_completes(monkeypatch, request_, error):
+    url = bucket(lambda *args, mode: MemoryFileSystem.pipe_file(*args, mode=mode))
+    tc.store(line([1, 2]), url)
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, request_, Mock(side_effect=error))
+        with pytest.raises(tc.TickcapError, match=r"(no credentials|501)\)"):
+            tc.store(line([2, 3]), url)
+    tc.store(line([2, 3]), url)
+    assert tc.load(url).seq.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("rival", ["fails", "is ourselves"])
+def test_an_archive_that_meets_a_409_is_tried_again(tmp_path, monkeypatch, rival):
+    troubles, put = [s3_error("ConditionalRequestConflict")], MemoryFileSystem.put_file
+
+    def put_file(*args, **options):
+        if not troubles or rival == "is ourselves":
+            put(*args, **options)
+        if troubles:
+            raise troubles.pop()
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", put_file)
+    (tmp_path / "a.rec").write_bytes(line([1, 2]).read_bytes())
+    url = bucket(MemoryFileSystem.pipe_file)
+    done = backfill({"a": [tmp_path / "a.rec"]}, url)
+    assert done["a"].archive_bytes == len(place.Place(url).fs.cat_file(f"{url}/a.tcap"))

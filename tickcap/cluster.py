@@ -58,17 +58,14 @@ def _pack(
 ) -> int:
     """Write the archive or, if another run has, prove that it holds these files."""
     place = Place(target, options)
-    if not place.fs.exists(place.root):
+    exists = partial(place.fs.exists, place.root)
+    if not exists():
         with suppress(ExistsError):
             path = place.root if place.local else Path(folder, "new.tcap")
             packed = archive.pack(files, path, framing=framing)
-            try:
-                if not place.local:
-                    place.fs.put_file(str(packed.path), place.root, mode="create")
+            upload = partial(place.fs.put_file, str(path), place.root, mode="create")
+            if place.local or place.claim(upload, exists):
                 return packed.bytes
-            except OSError:  # S3 has several ways to say that a rival was first
-                if not place.fs.exists(place.root):
-                    raise
     old = _fetch(target, folder, options)
     if _contents(archive.members(old)) != _contents(gather(files)):
         raise TickcapError(f"{target} exists, and holds other captures")

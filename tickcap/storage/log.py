@@ -10,6 +10,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -36,6 +37,10 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
+def _damaged(path: str, how: str) -> TickcapError:
+    return TickcapError(f"{path} {how}: restore it from a copy, or store its captures afresh")
+
+
 class Store(Place):
     """A store keeps the format and the feed that it began with, so all its files are alike.
 
@@ -47,7 +52,10 @@ class Store(Place):
         if keep not in (None, *FORMATS):
             raise TickcapError(f"keep must be {' or '.join(FORMATS)}, not {keep!r}")
         self.wanted, self.format, self.decoder = keep, FORMATS[keep or "all"], DECODERS[0]
+        dates = self.dates()  # first, since another job may be beginning the store
         self.begun = "store.json" in self.names("meta") and self._adopt(self.get("meta/store.json"))
+        if dates and not self.begun:
+            raise _damaged(f"{self.root}/meta/store.json", "is missing or empty")
 
     @property
     def keep(self) -> str:
@@ -57,7 +65,7 @@ class Store(Place):
         if header:
             named = {decoder.name: decoder for decoder in DECODERS}
             self.format, feed = header.get("format", 0), header.get("feed", DECODERS[0].name)
-            if self.format not in (1, *FORMATS.values()) or feed not in named:
+            if self.format not in (1, *FORMATS.values()) or str(feed) not in named:
                 raise TickcapError(f"{self.root} is {header}: it needs a later tickcap")
             self.decoder = named[feed]
             if self.wanted not in (None, self.keep):
@@ -82,11 +90,24 @@ class Store(Place):
             self.expect(ours)
 
     def dates(self) -> list[str]:
-        return [name[5:] for name in self.names("meta/provenance") if name.startswith("date=")]
+        """Those of the log and of the events, so that a date which has lost either is noticed."""
+        names = {*self.names("meta/provenance"), *self.names("events")}
+        return sorted(name[5:] for name in names if re.fullmatch(r"date=\d{4}-\d\d-\d\d", name))
 
     def folder(self, key: int | str) -> str:
         """A partition's folder, as Hive spells it. Messages of no root go under a dash."""
         return f"{self.decoder.partition}={quote(str(key), safe='') or '-'}"
+
+
+def _sound(commit: Json, number: int) -> bool:
+    """Whether a commit is as it was written. One from before checksums must at least be legible."""
+    record = {key: value for key, value in commit.items() if key != "checksum"}
+    if "checksum" in commit:
+        return bool(commit["checksum"] == digest([number, record]))
+    with suppress(LookupError, TypeError, ValueError):
+        epochs([Piece.of(entry, number) for entry in commit["streams"]])
+        return bool(re.fullmatch(r"_staging\.[^/]+\.\w*", commit["staging"]))  # it gets deleted
+    return False
 
 
 class DayLog:
@@ -104,19 +125,22 @@ class DayLog:
         if not self._catch_up():
             present = len(self.store.files(self.events))
             if not self._catch_up() and present > sum(len(piece.files) for piece in self.pieces()):
-                place = f"{self.store.root}/{self.events}"
-                raise TickcapError(f"{place} has files that its log does not list")
+                events = f"{self.store.root}/{self.events}"
+                raise _damaged(events, "has files that its log does not list")
         return len(self.commits) > count
 
     def _catch_up(self) -> bool:
         """Returns whether the log ends in a whole commit, and is neither absent nor being made."""
-        names = [name for name in self.store.names(self.log) if re.match(r"\d{6}\.json", name)]
-        last = int(names[-1][:6]) if names else 0
+        # A log that has lost its end looks whole, so the last job notes how long it was.
+        made = self.store.get(f"{self.log}/length").get("commits", 0)
+        names = [name for name in self.store.names(self.log) if re.fullmatch(r"\d{6}\.json", name)]
+        last = max(int(names[-1][:6]) if names else 0, made := made if type(made) is int else 0)
         for number in range(len(self.commits) + 1, last + 1):
-            if commit := self.store.get(f"{self.log}/{number:06}.json"):
+            commit = self.store.get(path := f"{self.log}/{number:06}.json")
+            if commit or number < last or number == made:
+                if not _sound(commit, number):
+                    raise _damaged(f"{self.store.root}/{path}", "is missing or damaged")
                 self.commits.append(commit)
-            elif number < last:
-                raise TickcapError(f"{self.store.root}/{self.log}/{number:06}.json is empty")
         return 0 < last == len(self.commits)
 
     def published(self) -> "DayLog":
@@ -136,7 +160,7 @@ class DayLog:
         """The row groups of a file that may match."""
         path = f"{self.store.root}/{self.events}/{self.store.folder(file.key)}/{file.name}"
         try:
-            with self.store.fs.open(path, cache_type="none") as source:
+            with self.store.refusals(), self.store.fs.open(path, cache_type="none") as source:
                 checked = pq.ParquetFile(source, page_checksum_verification=True)
                 yield from parquet.row_groups(checked, where, columns)
         except (OSError, pa.ArrowException) as error:
@@ -146,7 +170,11 @@ class DayLog:
     def commit(self, record: Json) -> bool:
         """Make the record's staged files part of the store. False if another job was first."""
         self.store.begin()
-        path = f"{self.log}/{len(self.commits) + 1:06}.json"
+        number = len(self.commits) + 1
+        path, record = (
+            f"{self.log}/{number:06}.json",
+            record | {"checksum": digest([number, record])},
+        )
         return bool(self.store.create(path, record, _VOID)["staging"] == record["staging"])
 
     def finish(self) -> "DayLog":
@@ -159,6 +187,7 @@ class DayLog:
                 if name.startswith(staging.rpartition(".")[0]):
                     self.store.discard(name)
             self._summarise(self.pieces())
+            self.store.put(f"{self.log}/length", b'{"commits": %d}' % len(self.commits))
             if not self.update():
                 break
         return self

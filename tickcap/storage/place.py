@@ -3,6 +3,7 @@
 Whatever has been written or moved here has been flushed, so it survives a power cut.
 """
 
+import errno
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
@@ -22,7 +24,21 @@ from tickcap.errors import TickcapError
 from tickcap.support import files
 
 Json = dict[str, Any]
-PAUSES_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 6)  # between looks at what a rival is doing
+PAUSES_S = (
+    0.01,
+    0.03,
+    0.1,
+    0.3,
+    1,
+    3,
+    6,
+)  # between looks at what a rival is doing: ten seconds in all
+REQUESTS = 16  # at once. A flush and a request to an object store are slow, but they overlap
+
+
+def _final(error: OSError) -> bool:
+    """No such bucket, not ours, or not implemented (501): asking again would not help."""
+    return isinstance(error, FileNotFoundError | PermissionError) or error.errno == errno.ENOSYS
 
 
 class Place:
@@ -38,9 +54,21 @@ class Place:
         except (ValueError, ImportError) as error:  # an unknown scheme, or its library is absent
             raise TickcapError(f"cannot open {folder}: {error}") from None
         self.local = isinstance(self.fs, LocalFileSystem)
+        self.url = self.fs.unstrip_protocol(self.root)
+
+    @contextmanager
+    def refusals(self) -> Iterator[None]:
+        """Say in one line what an object store refused. Each library has errors of its own."""
+        try:
+            yield
+        except Exception as error:
+            if self.local or isinstance(error, TickcapError):
+                raise
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise TickcapError(f"{self.url} cannot be used ({cause})") from error
 
     def names(self, path: str) -> list[str]:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with self.refusals(), suppress(FileNotFoundError, NotADirectoryError):
             folder = f"{self.root}/{path}"
             entries = os.listdir(folder) if self.local else self.fs.ls(folder, detail=False)
             return sorted(entry.rsplit("/", 1)[-1] for entry in entries)
@@ -50,12 +78,16 @@ class Place:
         if self.local:  # unlike fsspec's, this walk passes over only what has gone
             folders = os.walk(f"{self.root}/{path}")
             return [f"{folder}/{name}" for folder, _, names in folders for name in names]
-        return list(self.fs.find(f"{self.root}/{path}"))
+        with self.refusals():
+            return list(self.fs.find(f"{self.root}/{path}"))
 
     def get(self, path: str) -> Json:
-        """A JSON file. On a disk without hard links it is empty for a moment as it is created."""
+        """A JSON file, or {} if it is absent or empty. Without hard links it begins empty."""
+        data = b""
+        with self.refusals(), suppress(FileNotFoundError):
+            data = self.fs.cat_file(f"{self.root}/{path}")
         try:
-            return dict(json.loads(self.fs.cat_file(f"{self.root}/{path}") or "{}"))
+            return dict(json.loads(data or "{}"))
         except (ValueError, TypeError) as error:
             raise TickcapError(f"{self.root}/{path} is damaged: {error}") from None
 
@@ -68,32 +100,38 @@ class Place:
             (hidden / "file").write_bytes(data)
             files.publish({hidden / "file": Path(target)}, replace=replace)
 
-    def create(self, path: str, content: Json, void: Json) -> Json:
-        """Write a JSON file unless it exists, and return what it then holds.
+    def claim(self, write: Callable[[], object], taken: Callable[[], object]) -> bool:
+        """Try an exclusive write until it succeeds, which gives True, or its name is `taken`.
 
         S3 tells the loser of a race 412 if the winner has finished, and 409 if not. Its libraries
         turn those into various errors, and even a write that succeeded can be reported as lost. So
-        after any failure we look. A name whose writer died before filling it is given `void`.
+        after a failure we look.
         """
         for pause_s in PAUSES_S:
             try:
-                self.put(path, json.dumps(content).encode(), replace=False)
-                return content
-            except (FileNotFoundError, PermissionError):  # such as a bucket that is not ours
-                raise
+                write()
+                return True
             except OSError as error:
                 failure = error
-                if self.local and not isinstance(error, FileExistsError):
+                if not isinstance(error, FileExistsError) and (self.local or _final(error)):
                     raise
-            with suppress(FileNotFoundError):
-                if found := self.get(path):
-                    return found
+            if taken():
+                return False
             time.sleep(pause_s)
-        if not (self.local and isinstance(failure, FileExistsError)):
-            raise failure
-        if not self.get(path):
-            self.put(path, json.dumps(void).encode())
-        return self.get(path)
+        raise failure
+
+    def create(self, path: str, content: Json, void: Json) -> Json:
+        """Write a JSON file unless it exists, and return what it then holds.
+
+        A name whose writer died before filling it is given `void`.
+        """
+        write = partial(self.put, path, json.dumps(content).encode(), replace=False)
+        try:
+            return content if self.claim(write, partial(self.get, path)) else self.get(path)
+        except files.ExistsError:
+            if not self.get(path):
+                self.put(path, json.dumps(void).encode())
+            return self.get(path)
 
     def require_exclusion(self) -> None:
         """Refuse a place where two jobs could each believe that they had created one file."""
@@ -107,14 +145,15 @@ class Place:
             self.fs.rm_file(f"{self.root}/{trial}")
         if not sound:
             raise TickcapError(
-                f"{self.fs.unstrip_protocol(self.root)} cannot create a file exclusively, so jobs"
+                f"{self.url} cannot create a file exclusively, so jobs"
                 " could overwrite each other: store on a disk, and then copy the folder"
             )
 
     @contextmanager
-    def scratch(self) -> Iterator[IO[bytes]]:
-        """A file with no name, on the store's own disk if it has one: /tmp is often memory.
+    def writing(self) -> Iterator[IO[bytes]]:
+        """What surrounds a whole job that writes here. It gives the job a scratch file.
 
+        That has no name, and lies on the store's own disk if it has one: /tmp is often memory.
         If the block fails, the folders that it made for a new store go too.
         """
         folders = [Path(self.root), *Path(self.root).parents] if self.local else []
@@ -123,7 +162,8 @@ class Place:
         if nearest and not nearest.is_dir():
             raise TickcapError(f"{nearest} is a file, where a folder is needed")
         try:
-            with tempfile.TemporaryFile(dir=nearest) as file:
+            with self.refusals(), tempfile.TemporaryFile(dir=nearest) as file:
+                self.require_exclusion()
                 yield file
         except BaseException:
             for folder in new:
@@ -178,6 +218,6 @@ class Place:
 
 def _each(paths: Iterable[str], action: Callable[[str], object]) -> None:
     paths = list(paths)
-    shares = [paths[first::16] for first in range(min(len(paths), 16))]
-    with ThreadPoolExecutor(16) as pool:  # a flush and an object store are slow, but overlap
+    shares = [paths[first::REQUESTS] for first in range(min(len(paths), REQUESTS))]
+    with ThreadPoolExecutor(REQUESTS) as pool:
         list(pool.map(lambda share: list(map(action, share)), shares))

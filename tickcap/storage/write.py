@@ -298,8 +298,7 @@ def store(
     Once the feed is read, `writing` is told the bytes of its rows, and gives a progress bar.
     """
     feed, target = as_feed(source), Store(folder, storage_options, keep)
-    target.require_exclusion()
-    with target.scratch() as scratch, Spill(scratch) as spill, ExitStack() as cleanup:
+    with target.writing() as scratch, Spill(scratch) as spill, ExitStack() as cleanup:
         incoming = take_in(feed, target, spill, None if date is None else dates.given(date))
         progress = writing(spill.written * target.decoder.row.itemsize)
         days, jobs = sorted({new.date for new in incoming}), []
