@@ -255,7 +255,7 @@ class Bench:
             await asyncio.sleep(0.05)
             back_s = await self.order(way)
             await feeding
-            seqs = {symbol: hub.ring.pictures[symbol].seq for symbol in SYMBOLS}
+            seqs = {symbol: hub.ring.books[symbol].seq for symbol in SYMBOLS}
             right = await self.order("right books", seqs, self.books)
             notes.append(f"All dropped, by {way}: back in {back_s:.2f} s, {right} books right.")
         return samples, notes

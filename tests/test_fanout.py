@@ -23,6 +23,10 @@ def trade(price, qty=1, symbol="A"):
     return {"type": "trade", "symbol": symbol, "price": price, "qty": qty}
 
 
+def numbered(number, session="day"):
+    return trade(number) | {"session": session, "number": number}
+
+
 def status(state, symbol="A"):
     return {"type": "status", "symbol": symbol, "state": state}
 
@@ -267,11 +271,11 @@ def test_the_end_comes_to_each_client_after_its_last_update():
 def test_a_returning_client_is_stale_until_served_and_counts_no_trade_twice(resume):
     bench, client = Bench(cache_ns=10**10), Client("A", resume=resume)
     first = bench.join(link=Link(client))
-    bench.publish(level(1, 1), trade(1))
+    bench.publish(level(1, 1), numbered(1))
     bench.hub.leave(first)
     assert client.dropped() == [status("stale")] and not client.live
     assert client.books["A"].sides["B"] == ({1: 1} if resume else {})
-    bench.publish(level(1, 0), level(2, 2), trade(2))
+    bench.publish(level(1, 0), level(2, 2), numbered(2))
     second = bench.join(link=Link(client))
     assert client.live and client.books["A"].sides["B"] == {2: 2}
     assert [u["price"] for u in first.news + second.news if u["type"] == "trade"] == [1, 2]

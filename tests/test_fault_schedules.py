@@ -140,11 +140,9 @@ def run_schedule(seed, seen):
         return viewer
 
     def check_writer(updates, now_ns):
-        for symbol, picture in origin.hub.ring.pictures.items():
-            if picture.state == "live":
-                assert frozen(picture.sides) == truth.at(
-                    symbol, drill.handler.books(symbol).next - 1
-                )
+        for symbol, book in origin.hub.ring.books.items():
+            if book.state == "live":
+                assert frozen(book.sides) == truth.at(symbol, drill.handler.books(symbol).next - 1)
 
     origin, relay = station("origin"), station("relay", relay=True)
     drill.listeners.append(check_writer)

@@ -176,11 +176,11 @@ def test_a_run_taken_as_arrays_gives_what_its_packets_give_one_by_one():
     one, singly = Handler(), []
     for time_ns, whole in timed(session.sent):
         singly += one.receive(whole, time_ns)
-    (messages,) = tc.arbitrate(session.lines)
+    (messages,), name = tc.arbitrate(session.lines), whole[:10]
     for size in (7, len(messages.seq)):
         many, together = Handler(), []
         for row in range(0, len(messages.seq), size):
-            together += many.take(Copies(*messages.take(slice(row, row + size))[2:7]), 0, b"X")
+            together += many.take(Copies(*messages.take(slice(row, row + size))[2:7]), 0, name)
         for symbol in one.symbols:
             ours, theirs = ([u for u in us if u["symbol"] == symbol] for us in (together, singly))
             assert ours[0]["state"] == theirs[0]["state"] == "live"

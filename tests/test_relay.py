@@ -1,10 +1,14 @@
 """Relays and shards as processes on loopback, judged by a book that is built from the file."""
 
 import asyncio
+import random
 import re
+import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -12,6 +16,8 @@ import pytest
 import tickcap as tc
 from tickcap.live import relay as module
 from tickcap.live.client import Client
+from tickcap.live.fanout import Hub, Limits
+from tickcap.live.protocol import parse_request
 from tickcap.live.relay import Relay, follow
 from tickcap.live.replay import Replay
 from tickcap.live.server import Server
@@ -135,7 +141,7 @@ def test_a_dead_shard_degrades_only_its_own_symbols_until_it_returns(day, serve)
         await serve(file, "--speed=0", "--shard=2/2", port=two.port)
         await screen.done
         assert screen.said("SIMA", "status", "state") == ["live"]
-        assert screen.said("SIMA", "trade", "match") == tapes["SIMA"]
+        assert {s: screen.said(s, "trade", "match") for s in SYMBOLS} == tapes
         assert screen.said("SIMB", "gap", "type") and not screen.said("SIMA", "gap", "type")
         assert screen.client.live and screen.books() == books
 
@@ -153,3 +159,92 @@ def test_a_relay_refuses_overlapping_upstreams_and_gives_up_on_silent_ones(monke
             await Relay(Server(), urls).start()
 
     run(test)
+
+
+def test_a_follower_uses_no_proxy_and_stays_however_far_behind_it_reads(monkeypatch):
+    monkeypatch.setattr(module, "ANSWER_S", 1.0)
+    client, news = Client(["A"], conflate=False), []
+    trade = {"type": "trade", "symbol": "A", "price": 1, "qty": 1}
+
+    def slowly(updates):
+        news.extend(updates)
+        time.sleep(0.03)
+
+    async def test():
+        server = Server(["A"], Hub(Limits(frame_bytes=30_000)))
+        async with server.listen() as port:
+            following = follow(f"ws://127.0.0.1:{port}", client, slowly)
+            done = asyncio.create_task(asyncio.to_thread(asyncio.run, following))
+            await server.subscribed(1)
+            await server.replay([(0, [trade] * 50_000)], patient=False)
+            await done
+
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))  # it does not listen, so it refuses whoever comes
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        run(test)
+    assert [update["type"] for update in news] == ["snapshot"] + ["trade"] * 50_000
+
+
+def test_a_follower_stays_with_a_quiet_server_and_leaves_one_that_answers_nothing(monkeypatch):
+    monkeypatch.setattr(module, "ANSWER_S", 1.0)
+
+    async def test():
+        server = Server(["A"])
+        server.publish([{"type": "status", "symbol": "A", "state": "live"}])
+        async with server.listen() as port:
+            screen = Screen(f"ws://127.0.0.1:{port}", ["A"])
+            await server.subscribed(1)
+            await asyncio.sleep(1.5)
+            assert screen.said("A", "status", "state") == ["live"]
+            next(iter(server.clients)).transport.pause_reading()
+            await until(lambda: len(screen.said("A", "status", "state")) == 3)
+            assert screen.said("A", "status", "state") == ["live", "degraded", "live"]
+            screen.done.cancel()
+
+    run(test)
+
+
+class Wire:
+    """A client's connection to a hub, with no socket."""
+
+    full = False
+
+    def __init__(self, hub, client, hear):
+        self.client, self.hear = client, hear
+        hear(client.dropped("degraded"))
+        hub.subscribe(self, parse_request(client.request()), 0)
+        hub.flush(0)
+
+    def write(self, frame):
+        self.hear(self.client.receive(frame))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_trade_comes_once_whatever_restarts_and_another_days_all_come(seed):
+    rng = random.Random(seed)
+    days = [tc.simulate(0.03, seed + n, lines=[tc.Line.perfect()]) for n in (0, 100)]
+    screen, news = Client(SYMBOLS, conflate=seed % 2 == 0, resume=seed % 3 > 0), []
+
+    def new_relay():
+        hub = Hub()
+        Wire(hub, screen, news.extend)
+        return hub, Client(SYMBOLS, conflate=False)
+
+    relay, uplink = new_relay()
+    for day in days:
+        for steps in [*(rng.randrange(400) for _ in range(3)), None]:  # the last run ends its day
+            if rng.random() < 0.4:
+                relay, uplink = new_relay()
+            shard = Hub()
+            Wire(shard, uplink, lambda updates, relay=relay: relay.publish(updates, 0))
+            for _, updates in islice(
+                Replay(tc.arbitrate(rng.choice([day.truth, day.lines]))), steps
+            ):
+                shard.publish(updates, 0)
+                shard.flush(0)
+                relay.flush(0)
+    changes = [tc.OrderBook().apply(tc.normalise(day.truth)) for day in days]
+    truth = [row for c in changes for row in c[c["kind"] == ord("T")][["ts", "match"]].tolist()]
+    assert [(u["ts"], u["match"]) for u in news if u["type"] == "trade"] == truth and truth

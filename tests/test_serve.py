@@ -3,11 +3,13 @@
 import asyncio
 import gzip
 import json
+import os
 import re
 import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -190,6 +192,27 @@ async def test_a_stalled_client_is_told_why_it_was_dropped_and_the_other_gets_ev
         await replay
 
 
+@pytest.mark.parametrize("conflate", [True, False])
+def test_a_slow_but_steady_reader_gets_the_whole_feed_however_late_its_pongs(monkeypatch, conflate):
+    hasty = partial(module.serve, ping_interval=0.02, ping_timeout=0.02)  # the library's, sped up
+    monkeypatch.setattr(module, "serve", hasty)
+
+    async def test():
+        async with serving(Server(["A"], Hub(Limits(frame_bytes=4000)))) as server:
+            request = {"conflate": conflate}
+            link = await subscriber(server.url, request=request, max_queue=1, ping_timeout=None)
+            await server.subscribed(1)
+            replay = asyncio.create_task(server.replay([(0, [TRADE] * 5000)], patient=False))
+            trades = 0
+            async for frame in link:
+                trades += frame.count('"trade"')
+                await asyncio.sleep(0.02)
+            await replay
+        assert (trades, link.close_code, link.close_reason) == (5000, 1000, "end of feed")
+
+    in_a_loop(test)()
+
+
 @in_a_loop
 async def test_a_client_lists_the_symbols_and_takes_them_all():
     async with serving() as server, connect(server.url, proxy=None) as link:
@@ -325,7 +348,7 @@ def test_a_capture_that_starts_mid_day_is_never_live():
 
 def test_silence_is_stale_and_a_quiet_feed_with_heartbeats_is_not():
     first, last = (0, 1, add(1)), (10, 2, add(2))
-    assert story(first, last)[2:] == [(3, "stale"), (10, "level"), (10, "live")]
+    assert story(first, last)[2:] == [(3, "stale"), (10, "live"), (10, "level")]
     assert story(first, *[(t, 2) for t in range(1, 10)], last)[2:] == [(10, "level")]
 
 
@@ -399,12 +422,15 @@ def test_the_command_waits_for_its_clients_and_leaves_each_with_the_exchanges_bo
             assert sum(u["qty"] for u in mine if u["type"] == "trade") == volume > 0
 
 
-def test_the_client_in_the_manual_runs(folder):
+def test_the_client_in_the_manual_runs_and_uses_no_proxy(folder):
     manual = (Path(__file__).parents[1] / "docs/serve.md").read_text()
     script = re.search(r"```python\n(.+?)```", manual, re.S)[1]
-    with command(folder / "truth.itch", "--speed", "0") as url:
+    with socket.socket() as proxy, command(folder / "truth.itch", "--speed", "0") as url:
+        proxy.bind(("127.0.0.1", 0))  # it does not listen, so it refuses whoever comes
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = os.environ | {"http_proxy": address, "https_proxy": address, "no_proxy": ""}
         line = [sys.executable, "-c", script.replace("ws://127.0.0.1:8765", url)]
-        assert "end of feed" in subprocess.check_output(line, text=True)
+        assert "end of feed" in subprocess.check_output(line, text=True, env=env)
 
 
 def test_bad_input_is_refused_before_anything_listens(folder, tmp_path):

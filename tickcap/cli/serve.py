@@ -11,6 +11,7 @@ from tickcap.cli import common as c
 from tickcap.errors import TickcapError
 
 SYMBOLS_SHOWN = 8
+YOUNG_OBJECTS = 50_000  # between collections: more than a step's updates, which all die with it
 
 
 @c.with_feed_options
@@ -96,5 +97,6 @@ def serve(
             await server.replay(replay, patient=not 0 < speed <= 1)
 
     gc.freeze()  # or each full collection would pause every client to walk the libraries' objects
+    gc.set_threshold(YOUNG_OBJECTS)
     asyncio.run(run())
     print(f"End of feed: {server.hub.ring.head:,} updates, in {server.hub.frames:,} frames.")

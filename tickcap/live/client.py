@@ -5,6 +5,9 @@ inside a conflated one, the book passes through states that the exchange never h
 
 A relay is a client and a hub: it publishes whatever `receive` and `dropped` return. Its client
 must not conflate, because its hub may end a frame after any update.
+
+A trade can come twice: after a cached snapshot, or from a server that was restarted and plays its
+capture again. The server's `seq` cannot show that, so the exchange's own number is used.
 """
 
 import json
@@ -13,7 +16,7 @@ from collections.abc import Iterable
 
 from tickcap.errors import TickcapError
 from tickcap.live.protocol import EVERY, Update
-from tickcap.live.ring import Picture
+from tickcap.live.ring import Book
 
 
 def backoff_ns(attempt: int, rng: random.Random, base_ns: int, cap_ns: int) -> int:
@@ -22,20 +25,19 @@ def backoff_ns(attempt: int, rng: random.Random, base_ns: int, cap_ns: int) -> i
 
 
 class Client:
-    """Keeps `books`, a picture by symbol. Send `request()` on every new connection.
+    """Keeps `books`, a `Book` for each symbol. Send `request()` on every new connection.
 
     The symbol "*" stands for all that the server has.
     """
 
     def __init__(self, symbols: Iterable[str], conflate: bool = True, resume: bool = True) -> None:
         self.symbols = list(symbols)
-        self.books = {symbol: Picture() for symbol in self.symbols if symbol != EVERY}
+        self.books = {symbol: Book() for symbol in self.symbols if symbol != EVERY}
         self.conflate, self.resume = conflate, resume
         self.n = self.duplicates = 0
         self._runs: dict[str, str] = {}  # whose numbering each book is in
-        self._traded: dict[str, int] = {}  # the seq of each symbol's last trade, in that numbering
-        self._parked: dict[str, str] = {}  # each book's status, while a resume is unconfirmed
-        self._away: set[str] = set()  # the books that were thrown away with a connection
+        self._counted: dict[tuple[str, ...], int] = {}  # the last number, by symbol, type, session
+        self._resuming: dict[str, str] = {}  # each book's status, while a resume is unconfirmed
 
     @property
     def live(self) -> bool:
@@ -45,11 +47,11 @@ class Client:
         """Subscribe afresh, for the server remembers nobody, and ask to go on where we stopped."""
         self.n = 0
         request: Update = {"subscribe": self.symbols, "conflate": self.conflate}
-        if self.resume and self._runs:
+        if self._runs:
             run = next(iter(self._runs.values()))
-            # A book of another run has no number in this one: -1 draws a gap and a snapshot.
-            seq = {s: self.books[s].seq if r == run else -1 for s, r in self._runs.items()}
-            request["resume"] = {"run": run, "seq": seq}
+            # -1 draws a gap and a snapshot, for a book that is cleared or is of another run.
+            seq = {s: self.books[s].seq for s, r in self._runs.items() if self.resume and r == run}
+            request["resume"] = {"run": run, "seq": dict.fromkeys(self._runs, -1) | seq}
         return json.dumps(request)
 
     def receive(self, frame: str | bytes) -> list[Update]:
@@ -61,8 +63,8 @@ class Client:
             raise TickcapError(f"frame {content['n']} came in place of frame {self.n}")
         for update in content["updates"]:
             news += self._apply(update)
-        while self._parked and not content["updates"]:  # an empty frame: we have caught up
-            news += self._declare(*self._parked.popitem())
+        while self._resuming and not content["updates"]:  # an empty frame: we have caught up
+            news += self._declare(*self._resuming.popitem())
         return news
 
     def dropped(self, state: str = "stale") -> list[Update]:
@@ -70,43 +72,43 @@ class Client:
         news: list[Update] = []
         for symbol, book in self.books.items():
             if self.resume:
-                self._parked.setdefault(symbol, book.state)
+                self._resuming.setdefault(symbol, book.state)
             else:
                 book.sides = {"B": {}, "S": {}}
-                self._away |= self._runs.keys() & {symbol}
             news += self._declare(symbol, state)
         return news
 
     def _apply(self, update: Update) -> list[Update]:
         kind, symbol, seq = update["type"], update["symbol"], update["seq"]
-        book = self.books.get(symbol) or self.books.setdefault(symbol, Picture())
-        if kind == "gap":  # never a duplicate, and no part of the book
+        book = self.books.get(symbol) or self.books.setdefault(symbol, Book())
+        if "number" in update:
+            key = symbol, kind, update["session"]
+            if update["number"] <= self._counted.get(key, -1):
+                self.duplicates += 1
+                book.seq = max(book.seq, seq)
+                return []
+            self._counted[key] = update["number"]
+        if kind == "gap":  # no part of the book
             return [update]
         if kind == "snapshot":
             return self._replace(symbol, update)
-        if seq <= book.seq or (kind == "trade" and seq <= self._traded[symbol]):
-            self.duplicates += 1  # a cached snapshot can be older than trades that we have seen
+        if seq <= book.seq:
+            self.duplicates += 1
             return []
-        if kind == "trade":
-            self._traded[symbol] = seq
-        if kind == "status" and symbol in self._parked:
-            book.seq, self._parked[symbol] = seq, update["state"]
+        if kind == "status" and symbol in self._resuming:
+            book.seq, self._resuming[symbol] = seq, update["state"]
             return []
-        book.apply(update)
+        book.apply(update, seq)
         return [update]
 
     def _replace(self, symbol: str, snapshot: Update) -> list[Update]:
         book, news = self.books[symbol], [snapshot]
-        if symbol in self._away:
-            self._away.remove(symbol)
-            news.insert(0, {"type": "gap", "symbol": symbol})  # the server cannot know we were away
-        if self._runs.get(symbol) != snapshot["run"]:
-            self._runs[symbol], self._traded[symbol] = snapshot["run"], 0
         if snapshot["phase"] != book.phase:
             news.append({"type": "phase", "symbol": symbol, "state": snapshot["phase"]})
-        self._parked.pop(symbol, None)
+        self._resuming.pop(symbol, None)
         news += self._declare(symbol, snapshot["state"])
-        book.apply(snapshot)
+        self._runs[symbol], book.phase = snapshot["run"], snapshot["phase"]
+        book.apply(snapshot, snapshot["seq"])
         return news
 
     def _declare(self, symbol: str, state: str) -> list[Update]:

@@ -1,6 +1,7 @@
-"""A hub and its clients in a drill's virtual time, for the chapters and the tests.
+"""A hub and its clients in virtual time, for the chapters and the tests.
 
-The hub and the clients are the real ones. What is simulated is the connection between them, which
+A `Station` is a simulated server, and a `Viewer` a simulated client's machine. The hub and the
+clients inside them are the real ones. What is simulated is the connection between them, which
 carries so many bytes a second, and the time that the server's work takes. The server has one
 thread. It takes requests in the order that they came, and reads the feed between any two.
 """
@@ -25,13 +26,14 @@ class Costs:
 
 
 class Station:
-    """Runs a hub. It publishes what the drill's handler says, or, as a relay, what it is given."""
+    """Runs a hub. It publishes the handler's updates or, as a relay, what it is given."""
 
     def __init__(
         self, drill: Drill, hub: Hub | None = None, costs: Costs | None = None, relay: bool = False
     ) -> None:
         self.drill, self.hub, self.costs = drill, hub or Hub(run="drill"), costs or Costs()
-        self.busy_ns, self._set = 0, False  # until when it works; whether a flush is in the queue
+        self.busy_ns = 0  # until when it works
+        self.hub.set_timer = lambda due_ns: drill.at(max(due_ns, self.busy_ns), self._flush)
         self._requests: deque[tuple[Connection, str]] = deque()
         self._built = self.hub.snapshots  # those that it has spent its time on
         if not relay:
@@ -40,7 +42,6 @@ class Station:
     def publish(self, updates: list[Update], now_ns: int) -> None:
         self.hub.publish(updates, now_ns)
         self._wait_for_room()
-        self._set_timer()
 
     def request(self, link: "Connection", text: str) -> None:
         self._requests.append((link, text))
@@ -65,18 +66,10 @@ class Station:
             self.hub.leave(link)
         if self._requests:
             self.drill.at(self.busy_ns + 1, self._answer)
-        self._set_timer()
-
-    def _set_timer(self) -> None:
-        if not self._set and self.hub.deadline_ns is not None:
-            self._set = True
-            self.drill.at(max(self.hub.deadline_ns, self.busy_ns), self._flush)
 
     def _flush(self) -> None:
-        self._set = False
         self.hub.flush(self.drill.now_ns)
         self._wait_for_room()
-        self._set_timer()
 
     def _wait_for_room(self) -> None:
         if self.hub.blocked:
@@ -95,19 +88,15 @@ class Connection:
     def full(self) -> bool:
         return self.unread >= self.viewer.buffer_bytes
 
-    def write(self, frame: bytes) -> None:
-        self.unread += len(frame)
-        self._send(frame)
-
-    def hang_up(self, reason: str) -> None:
-        self._send(reason)
-
-    def _send(self, data: bytes | str) -> None:
-        viewer = self.viewer
+    def write(self, data: bytes | str) -> None:
+        """Send a frame or, as text, the reason for hanging up."""
+        viewer, self.unread = self.viewer, self.unread + len(data)
         sent_ns = viewer.station.work() + viewer.travel_ns
         self.answered_ns = min(self.answered_ns, sent_ns)
         self.free_ns = max(sent_ns, self.free_ns) + int(len(data) * 1e9 / viewer.bytes_per_s)
         self.drill.at(self.free_ns, partial(self._read, data))
+
+    hang_up = write
 
     def _read(self, data: bytes | str) -> None:
         viewer = self.viewer
@@ -119,7 +108,8 @@ class Connection:
             viewer.drop(data)
         else:
             self.unread -= len(data)
-            viewer.hear(data)
+            viewer.failures = 0
+            viewer.tell(viewer.client.receive(data))
 
 
 class Viewer:
@@ -146,7 +136,7 @@ class Viewer:
         self.listeners: list[Callable[[list[Update], int], object]] = []
         self.reasons: list[tuple[int, str]] = []  # when and why each connection ended
         self.link: Connection | None = None
-        self.frozen_ns = self.bytes = self._failures = 0  # it reads nothing before `frozen_ns`
+        self.frozen_ns = self.failures = 0  # it reads nothing before `frozen_ns`
         self.connect()
 
     def connect(self) -> None:
@@ -162,19 +152,15 @@ class Viewer:
             now_ns, link, self.link = self.drill.now_ns, self.link, None
             self.drill.at(now_ns + self.travel_ns, partial(self.station.hub.leave, link))
             self.reasons.append((now_ns, reason))
-            self._tell(self.client.dropped())
+            self.tell(self.client.dropped())
             if self.retry:
-                self.drill.at(now_ns + down_ns + self.retry(self._failures), self.connect)
-                self._failures += 1
-
-    def hear(self, frame: bytes) -> None:
-        self.bytes, self._failures = self.bytes + len(frame), 0
-        self._tell(self.client.receive(frame))
+                self.drill.at(now_ns + down_ns + self.retry(self.failures), self.connect)
+                self.failures += 1
 
     def _give_up(self, link: Connection) -> None:
         if self.link is link and link.answered_ns > self.drill.now_ns:
             self.drop("timeout")
 
-    def _tell(self, news: list[Update]) -> None:
+    def tell(self, news: list[Update]) -> None:
         for listener in self.listeners:
             listener(news, self.drill.now_ns)

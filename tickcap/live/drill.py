@@ -1,8 +1,8 @@
-"""A fire drill in virtual time: an exchange's recovery services, its lines, and one handler.
+"""A simulation in virtual time: an exchange's recovery services, its lines, and one handler.
 
-Everything that happens is a function in one queue, ordered by time. Nothing sleeps, and all chance
-comes from a seed, so a drill gives the same result on every run. Clients join in by listening to
-the handler's updates and putting their own functions in the queue.
+`Drill` runs it. Everything that happens is a function in one queue, ordered by time. Nothing
+sleeps, and all chance comes from a seed, so it gives the same result on every run. Clients join in
+by listening to the handler's updates and putting their own functions in the queue.
 """
 
 import heapq
@@ -13,30 +13,28 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, count
 from random import Random
+from typing import Any
 
 from tickcap import itch
 from tickcap.live.intake import Handler
 from tickcap.live.level2 import Level2, batch
-from tickcap.live.properties import FeedProperties
+from tickcap.live.properties import FeedProperties, each_copy
 from tickcap.live.protocol import Levels, Update
 from tickcap.live.recovery import Request, Snapshot
 from tickcap.sim.network import MAX_PAYLOAD
 from tickcap.sim.session import Session
 from tickcap.wire.capture import Capture
-from tickcap.wire.copies import ANNOUNCED, split
 from tickcap.wire.files import rec
-from tickcap.wire.framing import MOLD, mold
+from tickcap.wire.framing import mold
 
 MS = 10**6
-_ORIGIN_NS = 2**60  # makes a drill's times plausible as a capture's
+_ORIGIN_NS = 2**60  # makes virtual times plausible as a capture's
 Timed = Sequence[tuple[int, bytes]]
 SERVED = FeedProperties(retransmit_window=1000, snapshot_number="next")
 
 
-def timed(capture: Capture | Timed, start_ns: int = 0) -> Timed:
+def timed(capture: Capture, start_ns: int = 0) -> Timed:
     """A capture's packets, each with its time counted from `start_ns`."""
-    if not isinstance(capture, Capture):
-        return capture
     return [
         (time_ns - start_ns, packets.payload(row))
         for packets in capture
@@ -69,15 +67,13 @@ class Exchange:
     def __init__(self, sent: Timed, properties: FeedProperties = SERVED) -> None:
         self.properties = properties
         self.logs: dict[tuple[bytes, int | None], _Log] = defaultdict(_Log)
-        for packets in Capture.of("sent.rec", rec([(_ORIGIN_NS + t, data) for t, data in sent])):
-            for part in split(MOLD, packets):
-                copies = part.copies
-                for row in (copies.size != ANNOUNCED).nonzero()[0].tolist():
-                    message = copies.payload(row)
-                    log = self.logs[part.session, properties.counter(message)]
-                    log.seq.append(int(copies.seq[row]))
-                    log.time_ns.append(int(copies.recv[row]) - _ORIGIN_NS)
-                    log.messages.append(message)
+        capture = Capture.of("sent.rec", rec([(_ORIGIN_NS + t, data) for t, data in sent]))
+        for session, seq, sent_ns, message in each_copy(capture):
+            if message:
+                log = self.logs[session, properties.counter(message)]
+                log.seq.append(seq)
+                log.time_ns.append(sent_ns - _ORIGIN_NS)
+                log.messages.append(message)
 
     def answer(self, request: Request, now_ns: int) -> bytes | Snapshot | None:
         """One packet of old messages, or a snapshot, or silence if it has neither to give."""
@@ -89,18 +85,19 @@ class Exchange:
             if not (kept and self.properties.consecutive):
                 return None
             wanted = log.messages[at : min(at + request.count, sent)]
+            # A packet's header takes 20 bytes, and each message's length 2.
             fit = sum(size <= MAX_PAYLOAD - 20 for size in accumulate(len(m) + 2 for m in wanted))
             return mold(request.session, log.seq[at], wanted[:fit])
         if not (sent and self.properties.snapshot_number):
             return None
         level2, ts = log.books(sent), int.from_bytes(log.messages[sent - 1][5:11])
-        spin = [message for message in log.messages[:sent] if message[:1] in (b"R", b"H", b"h")]
+        messages = [message for message in log.messages[:sent] if message[:1] in (b"R", b"H", b"h")]
         fields = ["ref", "side", "qty", "price", "locate"]
         for values in level2.book.orders()[fields].tolist():
             order = dict(zip(fields, values, strict=True))
-            spin.append(itch.encode("A", ts=ts, stock=level2.symbols[order["locate"]], **order))
+            messages.append(itch.encode("A", ts=ts, stock=level2.symbols[order["locate"]], **order))
         number = log.seq[sent - 1] + (self.properties.snapshot_number == "next")
-        return Snapshot(request.session, request.counter, number, spin, level2.book.checksum)
+        return Snapshot(request.session, request.counter, number, messages, level2.book.checksum)
 
     def levels(self, symbol: str) -> Levels:
         """A symbol's book after everything in the last session has been sent."""
@@ -140,7 +137,7 @@ class Drill:
         self.exchange = Exchange(sent, properties or self.handler.properties)
         self.services, self.socket_packets = services or Services(), socket_packets
         self.listeners: list[Callable[[list[Update], int], object]] = []
-        self.now_ns, self.dropped, self._dice, self._order = 0, 0, Random(seed), count()
+        self.now_ns, self.dropped, self._rng, self._order = 0, 0, Random(seed), count()
         self._queue: list[tuple[int, int, Callable[[], object]]] = []
         self._socket: list[tuple[bytes, int]] = []
         self._stalled_ns = self._serving_ns = 0  # until when
@@ -150,20 +147,11 @@ class Drill:
         self.end_ns = max([sent[-1][0], *(time_ns for time_ns, _, _ in self._queue)])
 
     @classmethod
-    def of(
-        cls,
-        session: Session,
-        handler: Handler | None = None,
-        *,
-        properties: FeedProperties | None = None,
-        services: Services | None = None,
-        seed: int = 0,
-        socket_packets: int = 256,
-    ) -> "Drill":
-        """A drill on a simulated session. Time counts from its first packet."""
+    def of(cls, session: Session, handler: Handler | None = None, **options: Any) -> "Drill":
+        """Play a simulated session. Time counts from its first packet."""
         start_ns = int(session.packets["time"][0])
         sent, *lines = (timed(capture, start_ns) for capture in [session.sent, *session.lines])
-        return cls(sent, lines, handler, properties, services, seed, socket_packets)
+        return cls(sent, lines, handler, **options)
 
     def at(self, time_ns: int, action: Callable[[], object]) -> None:
         """Call `action` at a time. Actions at the same time keep their order."""
@@ -215,7 +203,7 @@ class Drill:
 
     def _serve(self, request: Request) -> None:
         answer, services = self.exchange.answer(request, self.now_ns), self.services
-        lost, slow, corrupt, stretch = (self._dice.random() for _ in range(4))
+        lost, slow, corrupt, stretch = (self._rng.random() for _ in range(4))
         delay_ns = int(services.travel_ns * (1 + 99 * stretch * (slow < services.slow)))
         if isinstance(answer, Snapshot):
             delay_ns += services.snapshot_ns

@@ -14,13 +14,13 @@ borrows the seq of a cached snapshot. There is no I/O here and no clock.
 
 import secrets
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from tickcap.live.limits import Limits
 from tickcap.live.protocol import END_OF_FEED, TOO_SLOW, Subscription, Update
-from tickcap.live.ring import Ring, encode
+from tickcap.live.ring import Ring
 
 
 class Link(Protocol):
@@ -52,11 +52,14 @@ class _Cached(NamedTuple):
     states: tuple[str, str]  # the status and the phase, neither of which may be served out of date
     seq: int
     snapshot: bytes
-    before: Update  # the seq and time of an update that goes before it
+    gap: bytes  # to go before it, for a client that asked to resume
 
 
 class Hub:
-    """One writer and many readers. Call `flush` when the time reaches `deadline_ns`."""
+    """One writer and many readers. Call `flush` when the time reaches `deadline_ns`.
+
+    `set_timer` is told of each new deadline.
+    """
 
     def __init__(
         self,
@@ -69,9 +72,11 @@ class Hub:
         self.readers: dict[Link, Subscriber] = {}
         self.waiting: dict[Link, list[Subscription]] = {}
         self.deadline_ns: int | None = None
+        self.set_timer: Callable[[int], object] = lambda due_ns: None
         self.frames = self.bodies = self.snapshots = 0  # work done: sent, assembled, built
         self._cache: dict[str, _Cached] = {}
-        self._next_ns, self._credit, self._ended = 0, 0, False
+        self._next_ns, self._ended = 0, False  # the earliest time for the next flush
+        self._credit = 0  # symbols that may still be opened; a large request leaves a debt
 
     def publish(self, updates: Iterable[Update], now_ns: int) -> None:
         self.ring.publish(updates, now_ns)
@@ -136,7 +141,7 @@ class Hub:
                     behind.append(link)
             self._send(link, reader, body)
         for link in behind:
-            if reason := self._verdict(self.readers[link]):
+            if reason := self._reason_to_close(self.readers[link]):
                 self.leave(link)
                 link.hang_up(reason)
         if behind or self.waiting:
@@ -151,6 +156,7 @@ class Hub:
     def _wake(self, now_ns: int) -> None:
         if self.deadline_ns is None:
             self.deadline_ns = max(now_ns, self._next_ns)
+            self.set_timer(self.deadline_ns)
 
     def _published_ns(self, position: int) -> int:
         return self.ring.entries[position % self.ring.size][3]
@@ -159,7 +165,7 @@ class Hub:
         """Gather a reader's updates up to `stop`, or `room` bytes. Return where that ended."""
         entries, size, starts = self.ring.entries, self.ring.size, reader.starts
         for position in range(reader.cursor, stop):
-            symbol, key, data, _ = entries[position % size]
+            symbol, key, data, _, _ = entries[position % size]
             if symbol in reader.symbols and (not starts or position >= starts[symbol]):
                 if key is None or not reader.conflate:
                     key = position
@@ -194,18 +200,17 @@ class Hub:
         reader.resumed = False
         return b""
 
-    def _verdict(self, reader: Subscriber) -> str | None:
-        """Apply the policy for a full queue. Return the reason to hang up, if there is one."""
+    def _reason_to_close(self, reader: Subscriber) -> str | None:
+        """Apply the policy for a full queue, and see whether the feed has ended for this client."""
         excess = self.ring.head - reader.cursor - self.limits.queue
         if excess <= 0:
             owed = reader.cursor < self.ring.head or reader.opening or reader.held or reader.resumed
             return END_OF_FEED if self._ended and not owed else None
-        if excess > self.limits.queue:  # overwritten since the last flush
+        overwritten = excess > self.limits.queue  # since the last flush
+        if overwritten or not (reader.conflate or self.experiment):
             return TOO_SLOW
         if self.experiment == "block":
             return None
-        if not reader.conflate and self.experiment != "grow":
-            return TOO_SLOW
         if not reader.held:
             reader.held_ns = self._published_ns(reader.cursor)
         reader.cursor = self._take(reader, reader.cursor + excess, reader.held, float("inf"))
@@ -228,28 +233,20 @@ class Hub:
 
     def _open(self, reader: Subscriber, symbol: str, request: Subscription, now_ns: int) -> int:
         """Resume a symbol or queue its snapshot. Return the position from which it follows."""
+        reach = self.limits.queue // 2  # so that no client starts with its queue over half full
         if request.run == self.ring.run and symbol in request.seq:
-            start = self._within_reach(symbol, request.seq[symbol])
+            start = self.ring.position_after(symbol, request.seq[symbol], reach)
             if start is not None:
                 reader.resumed = True
                 return start
-        picture, cached = self.ring.pictures[symbol], self._cache.get(symbol)
-        states, start = (picture.state, picture.phase), None
+        book, cached = self.ring.books[symbol], self._cache.get(symbol)
+        states, start = (book.state, book.phase), None
         if cached and now_ns < cached.expiry_ns and cached.states == states:
-            start = self._within_reach(symbol, cached.seq)
+            start = self.ring.position_after(symbol, cached.seq, reach)
         if cached is None or start is None:
             expiry_ns, start = now_ns + self.limits.cache_ns, self.ring.head
-            cached = _Cached(expiry_ns, states, picture.seq, *self.ring.snapshot(symbol))
+            cached = _Cached(expiry_ns, states, book.seq, *self.ring.snapshot(symbol))
             self._cache[symbol] = cached
             self.snapshots += 1
-        snapshot = cached.snapshot
-        if symbol in request.seq:  # it asked to resume, and cannot
-            gap = {"type": "gap", "symbol": symbol} | cached.before
-            snapshot = encode(gap) + b"," + snapshot
-        reader.opening.append(snapshot)
+        reader.opening.append((cached.gap if symbol in request.seq else b"") + cached.snapshot)
         return start
-
-    def _within_reach(self, symbol: str, seq: int) -> int | None:
-        """The position after `seq`, unless starting there would leave a queue over half full."""
-        start = self.ring.position_after(symbol, seq)
-        return None if start is None or self.ring.head - start > self.limits.queue // 2 else start

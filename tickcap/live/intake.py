@@ -1,6 +1,8 @@
 """Intake: one channel's packets in, from any number of lines, and updates for clients out.
 
-Each counter has its own arbiter, and so its own wait: a hole delays only what shares its numbers.
+A *counter* is one run of sequence numbers: the channel's or, on some feeds, an instrument's. Each
+has its own arbiter, and so its own wait: a hole delays only what shares its numbers.
+
 When the wait ends, an unexpected number has turned out to be one of four things.
 
     reordered   it came out of turn, within the hold time
@@ -29,15 +31,11 @@ from tickcap.live.properties import FeedProperties
 from tickcap.live.protocol import Levels, Update
 from tickcap.live.recovery import Outbox, Recovery, Request, Snapshot
 from tickcap.wire.copies import ANNOUNCED, Copies, copies_in
+from tickcap.wire.framing import mold
 
 REMEMBERED_HOLES = 4096  # a copy from an older one counts as a duplicate
-REMEMBERED_SESSIONS = 16
-
-
-def heartbeat(number: int, now_ns: int) -> Copies:
-    """A run of no messages, which shows that all below `number` were sent."""
-    start, size, recv = np.array([[0], [ANNOUNCED], [now_ns]], np.int64)
-    return Copies(np.zeros(1, np.uint8), start, size, np.array([number], np.uint64), recv)
+REMEMBERED_SESSIONS = 16  # a packet from an older one is taken for a new session's
+SUSPECT_BYTES = 1 << 16  # room for dozens of packets, of which two would confirm a real jump
 
 
 def _numbers(run: Copies) -> tuple[int, int]:
@@ -46,7 +44,7 @@ def _numbers(run: Copies) -> tuple[int, int]:
     return first, first if run.size[0] == ANNOUNCED else first + len(run.seq)
 
 
-class _Wait:
+class _Counter:
     """One counter's arbiter, and the classing of what passes through it."""
 
     def __init__(self, books: Recovery, hold_ns: int) -> None:
@@ -62,8 +60,8 @@ class _Wait:
         self.poll(now_ns)  # so that a copy is late by its time, and not by the caller's punctuality
         first, end = _numbers(copies)
         carried = end - first
-        late = self._strike(first, min(end, self.next))
-        if repeated := carried - late - self._strike(first, end):
+        late = self._mark_seen(first, min(end, self.next))
+        if repeated := carried - late - self._mark_seen(first, end):
             self.counts["duplicate"] += repeated
         if late:
             self.counts["late"] += late
@@ -95,8 +93,8 @@ class _Wait:
         if self.due_ns != NEVER and self.arbiter.held_bytes > self.books.limits.hold_bytes:
             self.counts["hold overflows"] += 1
             self._deliver(now_ns, -1)
-        if self.due_ns == NEVER and self.arbiter.held_bytes > 1 << 16:
-            self.shown = self.next  # it holds nothing but wild numbers
+        if self.due_ns == NEVER and self.arbiter.held_bytes > SUSPECT_BYTES:
+            self.shown = self.next  # it holds only numbers that jumped absurdly far: drop it
 
     def _deliver(self, now_ns: int, hold_ns: int) -> None:
         messages = self.arbiter.deliver(now_ns, hold_ns)
@@ -109,7 +107,7 @@ class _Wait:
         self.due_ns = NEVER if since_ns is None else since_ns + self.hold_ns + 1
         self.books.advance(messages, self.next, now_ns)
 
-    def _strike(self, first: int, end: int) -> int:
+    def _mark_seen(self, first: int, end: int) -> int:
         """Cross numbers off those that have not come. Returns how many were among them."""
         if first >= end:
             return 0
@@ -138,23 +136,24 @@ class Handler:
         if hold_ns < 0:
             raise TickcapError("the hold time must not be negative")
         self.properties, self.hold_ns = properties or FeedProperties(), int(hold_ns)
-        self.limits, self._out = limits or Limits(), Outbox(tap=tap)
-        self._out.wanted = None if wanted is None else set(wanted)
+        self.limits = limits or Limits()
+        self._out = Outbox(None if wanted is None else set(wanted), tap)
         self.counts = self._out.counts
         self.requests: list[Request] = self._out.requests  # for the caller to send and remove
-        self._waits: dict[int | None, _Wait] = {}
+        self._counters: dict[int | None, _Counter] = {}
         self._sessions: dict[bytes, bool] = {}  # whether each name goes with today's numbers
-        self._session, self._ended = b"", False
+        self._ended = False
         self._heard: dict[Any, int] = {}  # by line
         self._silent_ns = NEVER  # when the feed will count as silent
-        self._stray_ns = NEVER  # since when only old numbers or old sessions have come
+        self._only_old_ns = NEVER  # since when only old numbers or old sessions have come
 
     def receive(self, packet: bytes, now_ns: int, line: Any = 0) -> list[Update]:
         """Take a packet from one of the lines."""
         if (copies := copies_in(packet, now_ns)) is None:
             self.counts["malformed"] += 1
             return self.poll(now_ns)
-        return self.take(copies, now_ns, packet[:10], line, packet[18:20] == b"\xff\xff")
+        session, count = packet[:10], packet[18:20]  # of MoldUDP64's header
+        return self.take(copies, now_ns, session, line, last=count == b"\xff\xff")
 
     def take(
         self, copies: Copies, now_ns: int, session: bytes, line: Any = 0, last: bool = False
@@ -167,81 +166,79 @@ class Handler:
         self._heard[line] = now_ns
         feed, beat = self.properties, copies.size[0] == ANNOUNCED
         numbered = not beat or (feed.numbered_by == "channel" and (feed.heartbeat_numbers or last))
-        wait = self._wait(feed.counter(copies.payload(0))) if numbered else None
+        counter = self._counter(feed.counter(copies.payload(0))) if numbered else None
         first, end = _numbers(copies)
         if session not in self._sessions:
-            fell = wait is not None and first < wait.next
-            self._begin(session, bool(feed.restart_marker) or not self._session, fell, first)
-        if self._sessions[session] and (wait is None or end >= wait.next):
-            self._stray_ns = NEVER if wait else self._stray_ns
+            fell = counter is not None and first < counter.next
+            self._begin(session, bool(feed.restart_marker) or not self._out.session, fell, first)
+        if self._sessions[session] and (counter is None or end >= counter.next):
+            self._only_old_ns = NEVER if counter else self._only_old_ns
             self._ended |= last
             self._silent_ns = NEVER if self._ended else now_ns + self.limits.silent_ns
             if self._out.silent:
                 self._end_silence(now_ns)
-        elif now_ns - self._stray_ns >= self.limits.silent_ns:  # so it is we who are astray
+        elif now_ns - self._only_old_ns >= self.limits.silent_ns:  # so they are the new ones
             self._begin(session, marked=False, fell=True, first=first)
         else:
-            self._stray_ns = min(self._stray_ns, now_ns)
+            self._only_old_ns = min(self._only_old_ns, now_ns)
         if not self._sessions[session]:
             self.counts["old session"] += 1
-        elif wait:
-            wait.add(copies, now_ns)
-            if wait.books.stale and wait.due_ns == NEVER and end >= wait.next:
-                wait.books.stale = False
-                wait.books.poll(now_ns)
-        return self._updates()
+        elif counter:
+            counter.add(copies, now_ns)
+            if counter.books.stale and counter.due_ns == NEVER and end >= counter.next:
+                counter.books.stale = False
+                counter.books.poll(now_ns)
+        return self._out.take()
 
     def want(self, symbols: Collection[str]) -> list[Update]:
         """Make updates for these symbols only. One that is added begins with a snapshot."""
-        before = set(self.symbols) if self._out.wanted is None else self._out.wanted
-        self._out.wanted = after = set(symbols)
-        for wait in self._waits.values():
-            books, known = wait.books, wait.books.symbols.keys()
-            books.tell("status", sorted((before - after) & known), state="stale")
-            books.tell("gap", sorted((before - after) & known))
-            books.show(sorted((after - before) & known))
-            books.tell("status", sorted((after - before) & known), state=books.status)
-        return self._updates()
+        wanted = set(symbols)
+        for counter in self._counters.values():
+            counter.books.want(wanted)
+        self._out.wanted = wanted
+        return self._out.take()
 
     def answer(self, answer: bytes | Snapshot, now_ns: int) -> list[Update]:
         """Take a retransmitted packet or a snapshot."""
         if isinstance(answer, Snapshot):
-            if self._sessions.get(answer.session) and (wait := self._waits.get(answer.counter)):
+            counter = self._counters.get(answer.counter)
+            if counter and self._sessions.get(answer.session):
                 resume = answer.number + (self.properties.snapshot_number == "last")
-                wait.poll(now_ns)
-                wait.books.join(answer, resume, now_ns)
-                if resume > wait.books.next:
-                    wait.add(heartbeat(resume, now_ns), now_ns)
+                counter.poll(now_ns)
+                counter.books.join(answer, resume, now_ns)
+                heartbeat = copies_in(mold(answer.session, resume), now_ns)
+                if heartbeat and resume > counter.books.next:  # all lower numbers were sent
+                    counter.add(heartbeat, now_ns)
         elif (copies := copies_in(answer, now_ns)) is None:
             self.counts["malformed"] += 1
         elif self._sessions.get(answer[:10]) and copies.size[0] != ANNOUNCED:
-            wait = self._waits.get(self.properties.counter(copies.payload(0)))
-            if wait:
-                wait.books.fill(copies, now_ns)
-        return self._updates()
+            counter = self._counters.get(self.properties.counter(copies.payload(0)))
+            if counter:
+                counter.books.fill(copies, now_ns)
+        return self._out.take()
 
     def poll(self, now_ns: int) -> list[Update]:
         """End the waits that are over."""
         self._notice_silence(now_ns)
-        for wait in self._waits.values():
-            wait.poll(now_ns)
-        return self._updates()
+        for counter in self._counters.values():
+            counter.poll(now_ns)
+        return self._out.take()
 
     @property
     def deadline_ns(self) -> int | None:
         """When to call `poll` next."""
-        due = (min(wait.due_ns, wait.books.due_ns) for wait in self._waits.values())
+        due = (min(counter.due_ns, counter.books.due_ns) for counter in self._counters.values())
         soonest = min([self._silent_ns, *due])
         return None if soonest == NEVER else soonest
 
     @property
     def symbols(self) -> list[str]:
-        names = (name for wait in self._waits.values() for name in wait.books.symbols)
+        names = (name for counter in self._counters.values() for name in counter.books.symbols)
         return list(dict.fromkeys(names))
 
     @property
     def buffered_bytes(self) -> int:
-        return sum(wait.books.buffered_bytes for wait in self._waits.values())
+        return sum(counter.books.buffered_bytes for counter in self._counters.values())
 
     def status(self, symbol: str) -> str:
         """`live`, `degraded` or `stale`."""
@@ -255,51 +252,46 @@ class Handler:
 
     def books(self, symbol: str) -> Recovery | None:
         """The counter's books that hold a symbol. They stand just before their number `next`."""
-        every = [wait.books for wait in self._waits.values() if symbol in wait.books.symbols]
-        return max(every, key=lambda books: symbol in books.level2.locates, default=None)
+        every = (counter.books for counter in self._counters.values())
+        holders = [books for books in every if symbol in books.symbols]
+        return max(holders, key=lambda books: symbol in books.level2.locates, default=None)
 
     def silent_lines(self, now_ns: int) -> list[Any]:
         """The lines that have stopped, while another may be hiding it."""
         return [line for line, at in self._heard.items() if now_ns - at >= self.limits.silent_ns]
 
-    def _wait(self, counter: int | None) -> _Wait:
-        if counter not in self._waits:
-            books = Recovery(counter, self.properties, self.limits, self._out)
-            books.session = self._session
-            self._waits[counter] = _Wait(books, self.hold_ns)
-        return self._waits[counter]
+    def _counter(self, locate: int | None) -> _Counter:
+        if locate not in self._counters:
+            books = Recovery(locate, self.properties, self.limits, self._out)
+            self._counters[locate] = _Counter(books, self.hold_ns)
+        return self._counters[locate]
 
     def _begin(self, session: bytes, marked: bool, fell: bool, first: int) -> None:
         """Move to a new session: from its start if that is marked, by snapshot if it is not."""
         if marked or fell:
-            self.counts["restarts"] += bool(self._session)
+            self.counts["restarts"] += bool(self._out.session)
             self._sessions = dict.fromkeys(self._sessions, False)
-            for wait in self._waits.values():
-                if not (self._ended and wait.books.exact and wait.books.next >= wait.shown):
-                    wait.books.tell("gap")  # the old session's last trades may be missing
-                if first != 1 or wait.books.counter is not None:
-                    wait.books.publish("degraded")
-                wait.books.begin(session, exact=marked)
-                wait.reset()
-        for wait in self._waits.values():
-            wait.books.session = session
+            for counter in self._counters.values():
+                books = counter.books
+                if not (self._ended and books.exact and books.next >= counter.shown):
+                    books.tell("gap")  # the old session's last trades may be missing
+                if first != 1 or books.counter is not None:
+                    books.publish("degraded")
+                books.begin(exact=marked)
+                counter.reset()
         self._sessions = dict(list(self._sessions.items())[-REMEMBERED_SESSIONS:]) | {session: True}
-        self._session, self._ended, self._stray_ns = session, False, NEVER
+        self._out.session, self._ended, self._only_old_ns = session, False, NEVER
 
     def _notice_silence(self, now_ns: int) -> None:
         if self._silent_ns <= now_ns:
             self._silent_ns, self._out.silent = NEVER, True
             self.counts["silent"] += 1
-            for wait in self._waits.values():
-                wait.books.stale = True
-                wait.books.poll(now_ns)
+            for counter in self._counters.values():
+                counter.books.stale = True
+                counter.books.poll(now_ns)
 
     def _end_silence(self, now_ns: int) -> None:
         """Books stay stale until a number, or else a snapshot, shows that they missed nothing."""
         self._out.silent = False
-        for wait in self._waits.values():
-            wait.books.due_ns = min(wait.books.due_ns, now_ns + self.limits.snapshot_ns)
-
-    def _updates(self) -> list[Update]:
-        updates, self._out.updates = self._out.updates, []
-        return updates
+        for counter in self._counters.values():
+            counter.books.due_ns = min(counter.books.due_ns, now_ns + self.limits.snapshot_ns)

@@ -6,10 +6,10 @@ its new total and not the difference, so a later update of the same level can re
 Every message goes into the order book, as arrays. Only a wanted symbol's changes become updates.
 """
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate
-from operator import itemgetter
 
 import numpy as np
 
@@ -21,7 +21,9 @@ from tickcap.wire.copies import Copies
 from tickcap.wire.framing import MOLD
 
 PHASES = dict(zip(b"HPQT", ("halted", "paused", "quoting", "trading"), strict=True))
-_TRADING, _AUCTION_NEWS, _SISTERS = frozenset(b"AFUECP"), frozenset(b"IJKO"), frozenset(b"BX")
+_TRADING = frozenset(b"AFUECP")  # message types that a halted stock cannot have
+_AUCTION_NEWS = frozenset(b"IJKO")  # types that only Nasdaq's own market sends...
+_BX_AND_PSX = frozenset(b"BX")  # ...and the codes of its other two markets
 _CHANGE_FIELDS = ["seq", "ts", "locate", "kind", "side", "price", "qty", "match"]
 
 
@@ -40,6 +42,14 @@ def batch(seq: Sequence[int], payloads: Sequence[bytes], recv: Sequence[int] = (
     return in_order(Copies(data, starts, sizes, np.array(seq, np.uint64), times))
 
 
+def _event(kind: int, price: int, qty: int, match: int, session: str, number: int) -> Update:
+    identity = {"match": match, "session": session, "number": number}
+    if kind == BREAK:
+        return {"type": "break", **identity}
+    # With no price, an order that we never saw has traded, and only that order knew it.
+    return {"type": "trade", "price": price, "qty": qty, **identity} if price else {"type": "gap"}
+
+
 class Level2:
     """One stream's books, with each instrument's name and phase. `repair` is the order book's."""
 
@@ -51,10 +61,16 @@ class Level2:
         self.locates: dict[str, int] = {}
         self._phases: dict[int, str] = {}
         self._halts: dict[int, set[int]] = defaultdict(set)  # the locates that each market halted
-        self._sisters: set[int] = set()  # markets that this feed has shown itself not to be
+        self._elsewhere: set[int] = set()  # markets that this feed has shown itself not to be
 
-    def apply(self, messages: Messages, wanted: Container[str] | None = None) -> list[Update]:
-        """Apply a batch, and return the updates of the `wanted` symbols: by default, all."""
+    def apply(
+        self, messages: Messages, wanted: Container[str] | None = None, session: str = ""
+    ) -> list[Update]:
+        """Apply a batch, and return the updates of the `wanted` symbols: by default, all.
+
+        A trade, a break and an auction must be counted once. Each carries the `number` of its
+        message and the `session` of that number, which are the same on any server.
+        """
         records, names = itch.decode(messages), self.symbols
         kinds = set(records["kind"].tolist())
         if ord("R") in kinds or not names.keys() >= set(records["locate"].tolist()) - {0}:
@@ -63,25 +79,22 @@ class Level2:
         wanted = self.locates if wanted is None else wanted
         changes = self.book.apply(records)
         self.records, self.changes = records, changes
-        watched = b"HhQ" if self._sisters >= _SISTERS else b"HhQIJKO"
-        timed: list[tuple[float, Update]] = []
-        if not kinds.isdisjoint(watched) or any(self._halts.values()):
-            timed += self._phase_changes(messages, records, wanted)
         named = map(names.get, changes["locate"].tolist())
         keep = np.fromiter(map(wanted.__contains__, named), bool, len(changes))
-        rows = changes[keep][_CHANGE_FIELDS].tolist()
-        for seq, ts, locate, kind, side, price, qty, match in rows:
-            if kind == LEVEL:
-                update = {"type": "level", "side": chr(side), "price": price, "qty": qty}
-            elif kind == BREAK:
-                update = {"type": "break", "match": match}
-            elif price:
-                update = {"type": "trade", "price": price, "qty": qty, "match": match}
-            else:  # an order that we never saw has traded, and only that order knew the price
-                update = {"type": "gap"}
-            update["symbol"], update["ts"] = names[locate], ts
-            timed.append((seq, update))
-        return [update for _, update in sorted(timed, key=itemgetter(0))]
+        columns = [changes[name][keep].tolist() for name in _CHANGE_FIELDS]
+        updates: list[Update] = [
+            {"type": "level", "side": chr(side), "price": price, "qty": qty,
+             "symbol": names[locate], "ts": ts} if kind == LEVEL
+            else _event(kind, price, qty, match, session, seq) | {"symbol": names[locate], "ts": ts}
+            for seq, ts, locate, kind, side, price, qty, match in zip(*columns, strict=True)
+        ]  # fmt: skip
+        watched = b"HhQ" if self._elsewhere >= _BX_AND_PSX else b"HhQIJKO"
+        if not kinds.isdisjoint(watched) or any(self._halts.values()):
+            for when, update in reversed([*self._phase_changes(messages, records, wanted)]):
+                if update["state"] == "auction":
+                    update["session"], update["number"] = session, when
+                updates.insert(bisect_left(columns[0], when), update)
+        return updates
 
     def levels(self, symbol: str) -> Levels:
         """Bids and asks, best first, each a list of `[price, qty]`."""
@@ -97,14 +110,15 @@ class Level2:
 
     def _phase_changes(
         self, messages: Messages, records: np.ndarray, wanted: Container[str]
-    ) -> Iterator[tuple[float, Update]]:
+    ) -> Iterator[tuple[int, Update]]:
+        """Each phase update, with the number of the message whose other updates it precedes."""
         columns = records[["seq", "ts", "locate", "kind", "side"]].tolist()
         for row, (seq, ts, locate, kind, code) in enumerate(columns):
             if kind == ord("H"):
                 self._phases[locate] = PHASES.get(code, "halted")
             if kind in b"HQ":  # a cross is over in an instant, after its trade
                 said = [(seq, locate, "auction")] if kind == ord("Q") else []
-                said.append((seq + 0.5, locate, self.phase(locate)))
+                said.append((seq + 1, locate, self.phase(locate)))
             else:
                 changed = self._follow_halts(messages, row, locate, kind, code)
                 said = [(seq, each, self.phase(each)) for each in changed]
@@ -117,16 +131,16 @@ class Level2:
     ) -> list[int]:
         """The locates whose operational halt a message begins or ends.
 
-        A feed tells of halts on its sister markets too, and never says which market it is. So a
+        A feed tells of halts on Nasdaq's other markets too, and never says which market it is. So a
         halt counts until the stock trades here, or the feed shows Nasdaq's own auctions.
         """
         if kind == ord("h"):
             market = messages.payload(row)[itch.FIELDS["h"]["market"][0]]
-            if market in self._sisters or (locate in self._halts[market]) == (code == ord("H")):
+            if market in self._elsewhere or (locate in self._halts[market]) == (code == ord("H")):
                 return []
             self._halts[market] ^= {locate}
             return [locate]
-        sisters = [m for m, halted in self._halts.items() if kind in _TRADING and locate in halted]
-        sisters += _SISTERS if kind in _AUCTION_NEWS else ()
-        self._sisters.update(sisters)
-        return [each for market in sisters for each in sorted(self._halts.pop(market, ()))]
+        others = [m for m, halted in self._halts.items() if kind in _TRADING and locate in halted]
+        others += _BX_AND_PSX if kind in _AUCTION_NEWS else ()
+        self._elsewhere.update(others)
+        return [each for market in others for each in sorted(self._halts.pop(market, ()))]

@@ -11,7 +11,7 @@ class Limits:
 
     flush_ns: int = 5_000_000  # the time between frames, and so the conflation interval
     queue: int = 65_536  # updates that a client may lag by; the ring holds twice as many
-    held: int = 8_000  # updates in a conflating client's own table, which must fit one frame
+    held: int = 6_000  # updates in a conflating client's own table: one frame, of under 1 MiB
     frame_bytes: int = 256_000  # a frame ends with the update that passes this
     cache_ns: int = 250_000_000  # how long a client's snapshot is reused; 0 builds each afresh
     admit: int | None = 20  # symbols opened in one flush; None answers each request as it comes

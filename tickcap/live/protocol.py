@@ -29,9 +29,7 @@ def parse_request(text: str | bytes) -> Subscription | None:
     if request == {"list": True}:
         return None
     if not isinstance(request, dict) or set(request) - {"subscribe", "conflate", "resume"}:
-        raise TickcapError(
-            'a request is an object of "subscribe", "conflate" and "resume", or "list"'
-        )
+        raise TickcapError('a request is an object of "subscribe", "conflate", "resume" or "list"')
     symbols, conflate = request.get("subscribe"), request.get("conflate", True)
     symbols = [EVERY] if symbols == EVERY else symbols
     if not (isinstance(symbols, list) and symbols and all(isinstance(s, str) for s in symbols)):
@@ -42,5 +40,5 @@ def parse_request(text: str | bytes) -> Subscription | None:
         case None:
             return Subscription(frozenset(symbols), conflate, None, {})
         case {"run": str(run), "seq": dict(seq)} if all(type(n) is int for n in seq.values()):
-            return Subscription(frozenset(symbols), conflate, run[:64], seq)
+            return Subscription(frozenset(symbols), conflate, run[:64], seq)  # an id is 16 long
     raise TickcapError('"resume" must be {"run": id, "seq": {symbol: number}}')

@@ -29,6 +29,7 @@ from tickcap.live.protocol import Update
 from tickcap.wire.copies import Copies
 
 OVERHEAD_BYTES = 200  # what Python spends on a buffered message, besides its bytes
+MOST_ASKED = 0xFFFE  # MoldUDP64 counts messages in 16 bits, and 0xFFFF ends a session
 CHANNEL_HISTORY, INSTRUMENT_HISTORY = 1 << 16, 1 << 12  # level changes whose checksums are kept
 
 
@@ -53,14 +54,19 @@ class Snapshot(NamedTuple):
 
 @dataclass
 class Outbox:
-    """What a handler's counters have to say."""
+    """What the books of one channel share, and their output."""
 
+    wanted: set[str] | None = None  # the symbols that get updates; None is all
+    tap: Callable[[np.ndarray], object] | None = None  # is given each batch of records applied
     updates: list[Update] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    tap: Callable[[np.ndarray], object] | None = None  # is given each batch of records applied
-    wanted: set[str] | None = None  # the symbols that get updates; None is all
+    session: bytes = b""  # the name that the channel's packets now have
     silent: bool = False  # whether the whole channel is
+
+    def take(self) -> list[Update]:
+        updates, self.updates = self.updates, []
+        return updates
 
 
 class Recovery:
@@ -77,11 +83,11 @@ class Recovery:
         self._audit: tuple[int, int] | None = None  # a snapshot's number and checksum, to compare
         self._asked: Request | None = None
         self._tries = self.ts = 0  # `ts` is the exchange's time, as far as the books have come
-        self.begin(b"")
+        self.begin()
 
-    def begin(self, session: bytes, exact: bool = True) -> None:
+    def begin(self, exact: bool = True) -> None:
         """Start a session's numbering from empty books."""
-        self.session, self.due_ns = session, NEVER
+        self.due_ns = NEVER
         self.frontier = 1  # intake has delivered, or given up on, everything before this number
         self.next = 1  # the books stand just before this one
         self.exact = exact  # whether they are the exchange's books at that point
@@ -100,7 +106,7 @@ class Recovery:
         if follows and not waiting and len(messages.seq):
             if self.next == 1 and self.exact:
                 self.publish("live")
-            self._apply(messages)
+            self.apply(messages)
         else:
             self._keep(messages)
         self.poll(now_ns)
@@ -136,14 +142,13 @@ class Recovery:
             self._compare(*self._audit, now_ns)
         if not self._whole:
             self.publish("degraded")
-            self._recover(now_ns)
-            return
+            return self._recover(now_ns)
         if not self.feed.snapshot_number:
             self.due_ns = NEVER
         elif self.status == "degraded" or self.due_ns == NEVER:  # a recovery or the start is over
             self.due_ns = now_ns + self.limits.snapshot_ns
         elif self.due_ns <= now_ns:
-            self.out.requests.append(Request(self.session, self.counter))
+            self.out.requests.append(Request(self.out.session, self.counter))
             self.due_ns = now_ns + self.limits.snapshot_ns
         self._tries, self._asked = 0, None
         if self.next > 1 or self.status != "degraded":
@@ -152,7 +157,22 @@ class Recovery:
     def distrust(self) -> None:
         """The books may be wrong, so that only a snapshot will do."""
         self.exact, self._audit = False, None
+        self.level2.book.degrade()  # with no snapshots to be had, it then repairs what it can
         self.publish("degraded")
+
+    def lose(self) -> None:
+        """Messages are lost for good, and trades may be among them."""
+        self.distrust()
+        self.tell("gap")
+
+    def want(self, symbols: set[str]) -> None:
+        """Before `out.wanted` changes: close the symbols that go, and open those that come."""
+        before, after = set(self._wanted(self.symbols)), symbols & self.symbols.keys()
+        closed, opened = sorted(before - after), sorted(after - before)
+        self.tell("status", closed, state="stale")
+        self.tell("gap", closed)
+        self.show(opened)
+        self.tell("status", opened, state=self.status)
 
     def publish(self, status: str) -> None:
         if status != self.status:
@@ -193,12 +213,11 @@ class Recovery:
         """Apply the buffer from `first` up to its next hole."""
         self.next = first
         if run := list(takewhile(self._buffer.__contains__, count(first))):
-            self._apply(self._take(run))
+            self.apply(self._take(run))
 
     def _drain(self) -> None:
         if self.exact and self.next < self.frontier:
-            if self.feed.consecutive or self.next == 1:
-                self._apply_run(self.next)
+            self._apply_run(self.next)
             if self.exact and not self.feed.consecutive and self.next > 1:
                 self._skip_holes()
 
@@ -219,17 +238,17 @@ class Recovery:
         in_window = self.frontier - self.next <= feed.retransmit_window
         if self.exact and in_window and self._tries < limits.retransmit_tries and not overflow:
             missing = min(self._buffer, default=self.frontier) - self.next
-            request = Request(self.session, self.counter, self.next, min(missing, 0xFFFE))
+            request = Request(self.out.session, self.counter, self.next, min(missing, MOST_ASKED))
             self._tries, self.due_ns = self._tries + 1, now_ns + limits.retransmit_ns
         elif feed.snapshot_number:
             if overflow:
                 self.out.counts["buffer overflows"] += 1
                 self.distrust()
                 self._buffer, self.buffered_bytes, self.next = {}, 0, self.frontier
-            request, self.due_ns = Request(self.session, self.counter), now_ns + limits.snapshot_ns
-        else:  # there is nobody to ask, so the books go on, degraded, and repair what they can
+            request = Request(self.out.session, self.counter)
+            self.due_ns = now_ns + limits.snapshot_ns
+        else:  # there is nobody to ask, so the books go on, degraded
             self.distrust()
-            self.level2.book.degrade()
             self._skip_holes()
             self.due_ns, self._asked = NEVER, None
             return
@@ -237,16 +256,16 @@ class Recovery:
         self.out.requests.append(request)
         self.out.counts["retransmissions asked" if request.count else "snapshots asked"] += 1
 
-    def _apply(self, messages: Messages) -> None:
+    def apply(self, messages: Messages) -> None:
+        """Put messages into the books, whatever their numbers."""
+        session = f"{self.out.session.decode('latin-1').strip()}/{self.out.counts['restarts']}"
         self.next = int(messages.seq[-1]) + 1
         known = len(self.level2.locates)
         try:
-            updates = self.level2.apply(messages, self.out.wanted)
+            updates = self.level2.apply(messages, self.out.wanted, session)
         except TickcapError:
             self.out.counts["undecodable"] += 1
-            self.distrust()
-            self.tell("gap")
-            return
+            return self.lose()
         records = self.level2.records
         self.ts = int(records["ts"][0])
         if self.exact and self.level2.book.unknown:  # an exact book knows every order

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from random import Random
+from typing import Any
 
 from websockets import InvalidURI, WebSocketException
 from websockets.asyncio.client import ClientConnection, connect
@@ -21,9 +22,26 @@ from tickcap.live.client import Client, backoff_ns
 from tickcap.live.protocol import END_OF_FEED, EVERY, Update
 from tickcap.live.server import Server
 
-RETRY_NS, LONGEST_RETRY_NS = 100_000_000, 2 * 10**9
-ANSWER_S = 10.0  # for an upstream to answer a ping, or a relay that is starting
+RETRY_NS, LONGEST_RETRY_NS = 100_000_000, 2 * 10**9  # the first and last ceilings of the backoff
+ANSWER_S = 10.0  # for an upstream to send anything at all, though it is pinged ten times
+MAX_FRAME_BYTES = 1 << 26  # far more than any snapshot or list of symbols
 _GARBLED = (TickcapError, ValueError, LookupError, TypeError)
+
+
+class _Upstream(ClientConnection):
+    """Gives up on a silent server. A late pong is no sign of one, for it waits behind frames."""
+
+    def data_received(self, data: bytes) -> None:
+        self.give_up_s = self.loop.time() + ANSWER_S
+        super().data_received(data)
+
+    async def recv(self, decode: bool | None = None) -> Any:
+        self.give_up_s = self.loop.time() + ANSWER_S  # however long our own reader has taken
+        while (left_s := self.give_up_s - self.loop.time()) > 0:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(super().recv(decode), left_s)
+        self.transport.abort()
+        return await super().recv(decode)
 
 
 async def follow(
@@ -33,12 +51,12 @@ async def follow(
     opened: Callable[[ClientConnection], Awaitable[None]] | None = None,
 ) -> None:
     """Keep a client connected until the end of the feed, and pass its news to `hear`."""
-    dice, failures = Random(), 0
+    rng, failures = Random(), 0
     while True:
         with suppress(OSError, WebSocketException):
             async with connect(
-                url, proxy=None, max_size=1 << 26, ping_interval=1, ping_timeout=ANSWER_S,
-                close_timeout=1,
+                url, proxy=None, max_size=MAX_FRAME_BYTES, ping_interval=ANSWER_S / 10,
+                ping_timeout=None, close_timeout=1, create_connection=_Upstream,
             ) as link:  # fmt: skip
                 if opened:
                     await opened(link)
@@ -52,7 +70,7 @@ async def follow(
                     return
                 hear(client.dropped("degraded"))
                 logging.getLogger("tickcap").warning("Lost %s: %a", url, link.close_reason or "cut")
-        await asyncio.sleep(backoff_ns(failures, dice, RETRY_NS, LONGEST_RETRY_NS) / 1e9)
+        await asyncio.sleep(backoff_ns(failures, rng, RETRY_NS, LONGEST_RETRY_NS) / 1e9)
         failures += 1
 
 
@@ -71,13 +89,11 @@ class Relay:
     async def start(self) -> "asyncio.Future[list[None]]":
         """Learn the upstreams' symbols. What it returns is done when every feed has ended."""
         self._ready = asyncio.create_task(self.server.subscribed(self.wait_for))
+        self._listed = asyncio.get_running_loop().create_future()  # done when all have answered
         feeds = asyncio.gather(*map(self._follow, self.urls))
-        for _ in range(int(ANSWER_S * 20)):
-            if feeds.done() and (error := feeds.exception()):
-                raise error
-            if self.urls == set(self._owners.values()):
-                break
-            await asyncio.sleep(0.05)
+        await asyncio.wait([feeds, self._listed], timeout=ANSWER_S, return_when="FIRST_COMPLETED")
+        if feeds.done() and (error := feeds.exception()):
+            raise error
         silent = ", ".join(sorted(self.urls - set(self._owners.values())))
         if not self._owners:
             feeds.cancel()
@@ -102,4 +118,6 @@ class Relay:
             if (owner := self._owners.setdefault(symbol, url)) != url:
                 raise TickcapError(f"both {owner} and {url} serve {symbol!a}: give each a --shard")
         self.server.offer(symbols, ts)
+        if self.urls == set(self._owners.values()) and not self._listed.done():
+            self._listed.set_result(None)
         await self._ready

@@ -6,19 +6,23 @@ a position, so the writer neither knows nor waits for its readers: it overwrites
 """
 
 import json
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from tickcap.live.protocol import Levels, Update
 
-Entry = tuple[str, Hashable, bytes, int]  # symbol, key, encoded update, time published
+# Symbol, conflation key, encoded update, time published, position of the symbol's previous update.
+Entry = tuple[str, Hashable, bytes, int, int]
 
+# Over nine updates in ten are levels, and filling in this text is several times quicker than JSON's
+# general encoder.
+_LEVEL = b'{"type":"level","symbol":%b,"side":"%c","price":%d,"qty":%d,"ts":%d,"seq":%d}'
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def encode(update: Update) -> bytes:
-    return _to_json(update).encode()
+def encode(value: object) -> bytes:
+    return _to_json(value).encode()
 
 
 def conflation_key(update: Update) -> Hashable:
@@ -28,8 +32,8 @@ def conflation_key(update: Update) -> Hashable:
     return None
 
 
-@dataclass
-class Picture:
+@dataclass(slots=True)
+class Book:
     """One symbol as its updates describe it, up to `seq`. Server and client keep the same."""
 
     sides: dict[str, dict[int, int]] = field(default_factory=lambda: {"B": {}, "S": {}})
@@ -37,27 +41,21 @@ class Picture:
     state: str = "stale"
     phase: str = "trading"
     ts: int | None = None  # the exchange's time
+    position: int = -1  # in a ring, that of its last update...
+    name: bytes = b""  # ...and its symbol as JSON
 
-    def apply(self, update: Update) -> None:
-        self.seq, self.ts, kind = update["seq"], update.get("ts", self.ts), update["type"]
+    def apply(self, update: Update, seq: int) -> None:
+        self.seq, self.ts, kind = seq, update.get("ts", self.ts), update["type"]
         if kind == "level" and update["qty"]:
             self.sides[update["side"]][update["price"]] = update["qty"]
         elif kind == "level":
             self.sides[update["side"]].pop(update["price"], None)
         elif kind == "snapshot":
             self.sides = {"B": dict(update["bids"]), "S": dict(update["asks"])}
-            self.state, self.phase = update["state"], update["phase"]
         elif kind == "status":
             self.state = update["state"]
         elif kind == "phase":
             self.phase = update["state"]
-
-    def stamp(self, update: Update, seq: int) -> Update:
-        """A numbered copy of an update. If it has no time of its own, it takes the book's."""
-        update = {**update, "seq": seq}
-        if self.ts is not None:
-            update.setdefault("ts", self.ts)
-        return update
 
     def levels(self) -> Levels:
         """The bids and the asks as [price, qty], best first."""
@@ -66,51 +64,60 @@ class Picture:
 
 
 class Ring:
-    """The last `size` updates, and each symbol's picture. `run` names this numbering."""
+    """The last `size` updates, and each symbol's book. `run` names this numbering."""
 
     def __init__(self, size: int, run: str) -> None:
         self.size, self.run = size, run
         self.head = 0  # the next update's position
-        self.entries: list[Entry] = [("", None, b"", 0)] * size
-        self.pictures: dict[str, Picture] = defaultdict(Picture)
-        self._positions: dict[str, deque[int]] = defaultdict(deque)
+        self.entries: list[Entry] = [("", None, b"", 0, -1)] * size
+        self.books: dict[str, Book] = defaultdict(Book)
 
     def publish(self, updates: Iterable[Update], now_ns: int) -> None:
         for update in updates:
-            symbol, slot = update["symbol"], self.head % self.size
-            picture = self.pictures[symbol]
-            update = picture.stamp(update, picture.seq + 1)
-            if update["type"] == "snapshot":
-                update |= {"state": picture.state, "phase": picture.phase, "run": self.run}
-            elif update["type"] == "break":  # to a client, one more way for a tape to be wrong
-                update |= {"type": "gap"}
-            picture.apply(update)
-            if self.head >= self.size:
-                self._positions[self.entries[slot][0]].popleft()
-            self._positions[symbol].append(self.head)
-            self.entries[slot] = symbol, conflation_key(update), encode(update), now_ns
-            self.head += 1
+            symbol = update["symbol"]
+            book = self.books[symbol]
+            book.apply(update, book.seq + 1)
+            if (key := conflation_key(update)) and book.ts is not None:
+                book.name = book.name or encode(symbol)
+                side, price, qty = ord(update["side"]), update["price"], update["qty"]
+                data = _LEVEL % (book.name, side, price, qty, book.ts, book.seq)
+            else:
+                data = self._encode(symbol, update, book.seq)
+            self.entries[self.head % self.size] = symbol, key, data, now_ns, book.position
+            book.position, self.head = self.head, self.head + 1
 
-    def position_after(self, symbol: str, seq: int) -> int | None:
-        """Where a reader that has `symbol` up to `seq` goes on, if the ring still holds that."""
-        missed, positions = self.pictures[symbol].seq - seq, self._positions[symbol]
-        if not 0 <= missed <= len(positions):
-            return None
-        return positions[-missed] if missed else self.head
+    def position_after(self, symbol: str, seq: int, reach: int) -> int | None:
+        """Where a reader that has `symbol` up to `seq` goes on, if that is within `reach`."""
+        book, oldest = self.books[symbol], max(self.head - reach, 0)
+        position, previous = self.head, book.position if seq >= 0 else -1
+        for _ in range(book.seq - seq):  # step back through the updates that it missed
+            if previous < oldest:
+                return None
+            position, previous = previous, self.entries[previous % self.size][4]
+        return position if seq <= book.seq else None
 
-    def snapshot(self, symbol: str) -> tuple[bytes, Update]:
-        """A symbol's book and any halt or doubt that hangs over it, and the stamp before that.
+    def snapshot(self, symbol: str) -> tuple[bytes, bytes]:
+        """A symbol's book with any halt or status to warn of; and a gap that may go before them.
 
         These updates are for one reader, so they take no new numbers: they end at the present one.
         """
-        picture = self.pictures[symbol]
-        (bids, asks), state, phase = picture.levels(), picture.state, picture.phase
-        book = {"bids": bids, "asks": asks, "state": state, "phase": phase, "run": self.run}
-        parts: list[Update] = [{"type": "snapshot", "symbol": symbol, **book}]
-        if phase != "trading":
-            parts.append({"type": "phase", "symbol": symbol, "state": phase})
-        if picture.seq and state != "live":
-            parts.append({"type": "status", "symbol": symbol, "state": state})
-        first = picture.seq + 1 - len(parts)
-        encoded = (encode(picture.stamp(part, seq)) for seq, part in enumerate(parts, first))
-        return b",".join(encoded), picture.stamp({}, first - 1)
+        book = self.books[symbol]
+        bids, asks = book.levels()
+        parts: list[Update] = [{"type": "gap"}, {"type": "snapshot", "bids": bids, "asks": asks}]
+        if book.phase != "trading":
+            parts.append({"type": "phase", "state": book.phase})
+        if book.seq and book.state != "live":
+            parts.append({"type": "status", "state": book.state})
+        numbered = enumerate(parts, book.seq + 1 - len(parts))
+        gap, *encoded = (self._encode(symbol, part, seq) for seq, part in numbered)
+        return b",".join(encoded), gap + b","
+
+    def _encode(self, symbol: str, update: Update, seq: int) -> bytes:
+        book, update = self.books[symbol], update | {"symbol": symbol, "seq": seq}
+        if book.ts is not None:
+            update["ts"] = book.ts
+        if update["type"] == "snapshot":
+            update |= {"state": book.state, "phase": book.phase, "run": self.run}
+        elif update["type"] == "break":  # to a client, one more way for its trades to be wrong
+            update["type"] = "gap"
+        return encode(update)

@@ -12,7 +12,6 @@ import struct
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from itertools import count
 from time import monotonic_ns
 from typing import Any
 
@@ -33,9 +32,10 @@ FORGET_S = 30.0  # how long a symbol's updates go on after its last client has g
 MAX_UNSENT_BYTES = 4 << 20  # far more than a frame: only answers that are not read get here
 SOCKET_BYTES = 131_072  # the kernel's queue, in which lag can be neither seen nor conflated
 HANDSHAKES = 100  # connections allowed beyond the limit on clients, to be told that it is reached
-HANDSHAKE_S, SUBSCRIBE_S, CLOSE_S = 5.0, 30.0, 60.0  # time allowed for each
-STALLED_S, BEHIND_S = 1.0, 5.0  # a fast replay waits for no client that is so for longer
-LINGER_S = 10.0  # at the end, how long to wait for clients of which none is reading
+HANDSHAKE_S, SUBSCRIBE_S = 5.0, 30.0  # time allowed for each
+CLOSE_S = 300.0  # for a client to read what is on its way: buffers can hold some megabytes
+BEHIND_S = 3.0  # a fast replay stops waiting for a client that is this far behind
+POLL_S = 0.005  # between looks, when waiting for clients to come or go
 
 _log = logging.Logger(__name__, logging.ERROR)  # a stranger's bad handshake is not our error
 _log.addFilter(lambda record: "handshake" not in record.msg)
@@ -45,7 +45,8 @@ class Socket(ServerConnection):
     """A connection as the hub sees it."""
 
     closing: asyncio.Task[None] | None = None
-    paused_ns = 0  # when its buffer last filled
+    symbols: frozenset[str] = frozenset()
+    requests = 0
 
     @property
     def full(self) -> bool:
@@ -68,15 +69,6 @@ class Socket(ServerConnection):
             timer = self.loop.call_later(CLOSE_S, self.transport.abort)
             self.closing.add_done_callback(lambda _: timer.cancel())
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        sock = transport.get_extra_info("socket")
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self.paused_ns = monotonic_ns()
-
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         if self.transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
@@ -91,9 +83,9 @@ class Server:
     ) -> None:
         self.symbols, self.hub, self.max_clients = frozenset(symbols), hub or Hub(), max_clients
         self.clients: set[Socket] = set()
-        self._takers: Counter[str] = Counter()  # the clients of each symbol, or those lately gone
+        self._subscribers = Counter[str]()  # of each symbol, with those lately gone
         self._want: Want | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self.hub.set_timer = self._set_timer
 
     def offer(self, symbols: Collection[str], ts: int | None, want: Want | None = None) -> None:
         """Serve these too, from the exchange's time `ts`.
@@ -101,10 +93,10 @@ class Server:
         `want` is told which symbols are taken whenever that changes, and its answer is published.
         """
         for symbol in set(symbols) - self.symbols:
-            self.hub.ring.pictures[symbol].ts = ts
+            self.hub.ring.books[symbol].ts = ts
         self.symbols, self._want = self.symbols.union(symbols), want
         if want:
-            want(self._takers)
+            want(self._subscribers)
 
     @asynccontextmanager
     async def listen(
@@ -114,9 +106,11 @@ class Server:
 
         connections: set[Socket] = set()
 
-        class Counted(Socket):
+        class Accepted(Socket):
             def connection_made(link, transport: asyncio.BaseTransport) -> None:
                 super().connection_made(transport)
+                sock = transport.get_extra_info("socket")
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
                 connections.add(link)
                 link.connection_lost_waiter.add_done_callback(lambda _: connections.remove(link))
                 if len(connections) > self.max_clients + HANDSHAKES:
@@ -127,13 +121,16 @@ class Server:
             self._attend,  # type: ignore[arg-type]
             host,
             port,
-            create_connection=Counted,
+            create_connection=Accepted,
             origins=allowed,
             compression=None,  # it would encode every frame again for every client
             max_size=MAX_REQUEST_BYTES + RESUME_BYTES * len(self.symbols),
             open_timeout=HANDSHAKE_S,
+            # A ping waits behind a slow client's frames, so a late answer proves nothing. Pings
+            # still go out, and TCP ends a connection whose far end has vanished.
+            ping_timeout=None,
             close_timeout=CLOSE_S,
-            backlog=1_024,
+            backlog=self.max_clients + HANDSHAKES,  # they may all return at once
             logger=_log,
         ) as listener:
             try:
@@ -143,16 +140,15 @@ class Server:
                     self.hub.leave(link)
                     link.hang_up("server stopped", CloseCode.GOING_AWAY)
                 for link in connections:
-                    link.loop.call_later(1, link.transport.abort)
+                    link.loop.call_later(1, link.transport.abort)  # a second, to hear why
                 await asyncio.sleep(0)  # so that these reasons go before the library's own
 
     def publish(self, updates: Iterable[Update]) -> None:
         self.hub.publish(updates, monotonic_ns())
-        self._set_timer()
 
     async def subscribed(self, clients: int) -> None:
         while len(self.hub.readers) < clients:
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(POLL_S)
 
     async def replay(self, steps: Iterable[tuple[int, Iterable[Update]]], patient: bool) -> None:
         """Publish each step when it is due, in nanoseconds from now, and then end the feed.
@@ -161,45 +157,37 @@ class Server:
         replay pauses while a client that is still reading briskly has a queue half full.
         """
         hub, start_ns, checked = self.hub, 0, 0
+        stride = hub.limits.queue // 16  # updates between checks: a small part of the other half
         for due_ns, updates in steps:
             start_ns = start_ns or monotonic_ns()
             await asyncio.sleep((start_ns + due_ns - monotonic_ns()) / 1e9)
             self.publish(updates)
-            if patient and hub.ring.head - checked >= hub.limits.queue // 16:
+            if patient and hub.ring.head - checked >= stride:
                 checked = hub.ring.head
                 while any(self._worth_waiting_for(link) for link in hub.readers):
                     await asyncio.sleep(hub.limits.flush_ns / 1e9)
         await self.end()
 
     async def end(self) -> None:
-        """Close each client when it has been sent everything, or has stopped reading."""
+        """Close each client when it has been sent everything, or none has read for `CLOSE_S`."""
         self.hub.end(monotonic_ns())
-        self._set_timer()
-        frames, give_up_ns = -1, 0.0
-        while self.clients and (self.hub.frames > frames or monotonic_ns() < give_up_ns):
+        frames, sent_ns = self.hub.frames, monotonic_ns()
+        while self.clients and monotonic_ns() - sent_ns < CLOSE_S * 1e9:
             if self.hub.frames > frames:
-                frames, give_up_ns = self.hub.frames, monotonic_ns() + LINGER_S * 1e9
+                frames, sent_ns = self.hub.frames, monotonic_ns()
             for link in self.clients.difference(self.hub.readers, self.hub.waiting):
                 link.hang_up(END_OF_FEED)
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(POLL_S)
         for link in self.clients:
             link.hang_up(TOO_SLOW)
 
     def _worth_waiting_for(self, link: Any) -> bool:
-        hub, now_ns = self.hub, monotonic_ns()
-        stalled = link.full and now_ns - link.paused_ns > STALLED_S * 1e9
-        hopeless = stalled or hub.lag_ns(link, now_ns) > BEHIND_S * 1e9
-        return hub.lag(link) > hub.limits.queue // 2 and not hopeless
+        half_full = self.hub.lag(link) > self.hub.limits.queue // 2
+        return half_full and self.hub.lag_ns(link, monotonic_ns()) < BEHIND_S * 1e9
 
-    def _set_timer(self) -> None:
-        if self._timer is None and self.hub.deadline_ns is not None:
-            wait_s = (self.hub.deadline_ns - monotonic_ns()) / 1e9
-            self._timer = asyncio.get_running_loop().call_later(wait_s, self._flush)
-
-    def _flush(self) -> None:
-        self._timer = None
-        self.hub.flush(monotonic_ns())
-        self._set_timer()
+    def _set_timer(self, due_ns: int) -> None:
+        wait_s = (due_ns - monotonic_ns()) / 1e9
+        asyncio.get_running_loop().call_later(wait_s, lambda: self.hub.flush(monotonic_ns()))
 
     async def _attend(self, link: Socket) -> None:
         """Take one client's requests until it goes. Whatever it sends can only close itself."""
@@ -208,44 +196,41 @@ class Server:
             return await link.wait_closed()
         self.clients.add(link)
         idle = link.loop.call_later(SUBSCRIBE_S, link.hang_up, "no subscription in time")
-        symbols: set[str] = set()
         with suppress(ConnectionClosed):
-            for number in count(1):
-                text = await link.recv()
+            async for text in link:
                 idle.cancel()
-                if link.closing is None:
-                    self._request(link, text, number, symbols)
+                try:
+                    if link.closing is None:
+                        self._request(link, text)
+                except TickcapError as error:
+                    self.hub.leave(link)
+                    link.hang_up(str(error))
         idle.cancel()
         self.hub.leave(link)
         self.clients.remove(link)
-        link.loop.call_later(FORGET_S, self._count, symbols, -1)
+        link.loop.call_later(FORGET_S, self._count, link.symbols, -1)
 
-    def _request(self, link: Socket, text: str | bytes, number: int, symbols: set[str]) -> None:
-        try:
-            if number > MAX_REQUESTS:
-                raise TickcapError(f"more than {MAX_REQUESTS} requests")
-            if (request := parse_request(text)) is None:
-                if link.transport.get_write_buffer_size() > MAX_UNSENT_BYTES // 2:
-                    raise TickcapError("too many lists that are not read")
-                times = (picture.ts for picture in self.hub.ring.pictures.values())
-                ts = max(filter(None, times), default=None)
-                return link.write(encode({"symbols": sorted(self.symbols), "ts": ts}))
-            asked = self.symbols if EVERY in request.symbols else request.symbols
-            new = asked - symbols  # nothing else of a request is kept
-            if unknown := new - self.symbols:
-                raise TickcapError(f"unknown symbol {min(unknown)!a:.40}")
-        except TickcapError as error:
-            self.hub.leave(link)
-            link.hang_up(str(error))
-        else:
-            symbols |= new
-            self._count(new, +1)
-            seq = {symbol: request.seq[symbol] for symbol in new & request.seq.keys()}
-            self.hub.subscribe(link, request._replace(symbols=new, seq=seq), monotonic_ns())
-            self._set_timer()
+    def _request(self, link: Socket, text: str | bytes) -> None:
+        link.requests += 1
+        if link.requests > MAX_REQUESTS:
+            raise TickcapError(f"more than {MAX_REQUESTS} requests")
+        if (request := parse_request(text)) is None:
+            if link.transport.get_write_buffer_size() > MAX_UNSENT_BYTES // 2:
+                raise TickcapError("too many lists that are not read")
+            times = (book.ts for book in self.hub.ring.books.values())
+            ts = max(filter(None, times), default=None)
+            return link.write(encode({"symbols": sorted(self.symbols), "ts": ts}))
+        asked = self.symbols if EVERY in request.symbols else request.symbols
+        new = asked - link.symbols  # nothing else of a request is kept
+        if unknown := new - self.symbols:
+            raise TickcapError(f"unknown symbol {min(unknown)!a:.40}")
+        link.symbols |= new
+        self._count(new, +1)
+        seq = {symbol: request.seq[symbol] for symbol in new & request.seq.keys()}
+        self.hub.subscribe(link, request._replace(symbols=new, seq=seq), monotonic_ns())
 
     def _count(self, symbols: Collection[str], change: int) -> None:
-        before = len(self._takers)
-        self._takers += Counter(dict.fromkeys(symbols, change))
-        if self._want and len(self._takers) != before:
-            self.publish(self._want(self._takers))
+        before = len(self._subscribers)
+        self._subscribers += Counter(dict.fromkeys(symbols, change))
+        if self._want and len(self._subscribers) != before:
+            self.publish(self._want(self._subscribers))
