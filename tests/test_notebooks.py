@@ -111,7 +111,8 @@ def test_every_parameter_has_a_range_and_no_claim_is_let_off(name):
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_chapter_is_true_at_a_mixture_of_its_ranges_ends(name, tmp_path):
     command = [sys.executable, ROOT / "book/glue/sweep.py", name, "--out", tmp_path]
-    subprocess.run([*command, "--no-ends", "--seeds", "0", "--mixtures", "1"], check=True)
+    command += ["--no-ends", "--seeds", "0", "--mixtures", "1"]
+    subprocess.run(command, check=True, timeout=600)
 
 
 @slow

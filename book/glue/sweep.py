@@ -184,6 +184,9 @@ def main():
     if unknown := set(options.names) - set(sources):
         parser.error(f"no chapter is called {unknown.pop()}")
     chosen = [sources[name] for name in options.names or sources]
+    for source in chosen:
+        if options.set and (unknown := dict(options.set).keys() - ranges(source)):
+            parser.error(f"{source.stem} has no range for {unknown.pop()}")
     with ProcessPoolExecutor(options.workers, max_tasks_per_child=1) as pool:
         failed = sum(pool.map(partial(sweep, options=options), chosen))
     print(f"{teach.count(failed, 'setting').capitalize()} failed. The text is in {options.out}.")

@@ -26,20 +26,19 @@ def ranges(**allowed: tuple[float, float] | list[Any]) -> None:
     """
     variables = inspect.stack(0)[1].frame.f_globals
     for name, rule in allowed.items():
-        value, wanted = variables[name], []
-        for choice in rule if isinstance(rule, list) else [rule]:
-            if isinstance(choice, tuple):
-                whole = all(isinstance(end, int) for end in choice)
-                kind = int | np.integer if whole else int | float | np.number
-                fits = isinstance(value, kind) and choice[0] <= value <= choice[1]
-                wanted.append("a {}number from {:_} to {:_}".format("whole " * whole, *choice))
-            else:
-                fits = value == choice
-                wanted.append(repr(choice))
-            if fits:
-                break
-        else:
-            raise ChapterError(f"Set {name} to {' or '.join(wanted)}, not {value!r}.")
+        choices = rule if isinstance(rule, list) else [rule]
+        fits = dict(_fit(variables[name], choice) for choice in choices)
+        if not any(fits.values()):
+            raise ChapterError(f"Set {name} to {' or '.join(fits)}, not {variables[name]!r}.")
+
+
+def _fit(value: Any, choice: Any) -> tuple[str, bool]:
+    """A choice or a range in words, and whether the value is one that it allows."""
+    if not isinstance(choice, tuple):
+        return repr(choice), value == choice
+    (low, high), whole = choice, all(isinstance(end, int) for end in choice)
+    numeric = isinstance(value, int | np.integer if whole else int | float | np.number)
+    return f"a {'whole ' * whole}number from {low:_} to {high:_}", numeric and low <= value <= high
 
 
 def claims(tested: bool = True) -> Callable[[Any, str], None]:
