@@ -316,14 +316,11 @@ def test_a_slider_keeps_its_bars_in_order_and_agrees_with_its_controls_after_bac
         .sort((a, b) => a.getBoundingClientRect().y - b.getBoundingClientRect().y)
         .map(bar => bar.__data__.datum.x)"""
     spec = json.loads(slider.locator("script").text_content())
-    (shapes,) = (
-        parameter["value"] for parameter in spec["params"] if parameter["name"] == "shapes"
-    )
     for control in slider.locator("input").all():
         for end in ("min", "max"):
             control.fill(control.get_attribute(end))
             setting = spec["datasets"]["settings"][slider.evaluate("s => s.view.signal('setting')")]
-            assert slider.evaluate(drawn_order) == shapes[setting["shape"]][0]
+            assert slider.evaluate(drawn_order) == setting["xs"]
             assert page.evaluate(CUT_LABELS) == []
     page.goto(page.url.replace("notebooks/retention", "book/bibliography"))
     page.go_back()

@@ -22,8 +22,6 @@ from tickcap.wire.capture import Files
 if TYPE_CHECKING:
     import pandas as pd
 
-    from tickcap.measurement.sampling import Sample
-
 TITLES = {
     "raw_all": "Raw, all lines",
     "raw": "Raw, one line",
@@ -42,9 +40,11 @@ _USUAL = {
 }
 KEYS = [f"{layout}_{codec}".strip("_") for layout, names in _USUAL.items() for codec in names]
 MAIN = ["raw_all", "raw", "raw_all_packed", "parquet_zstd1"]  # by default, what each stream gets
-SAMPLE = 500_000
-HOURS = 6.5  # of a trading day
+SAMPLE = 500_000  # messages: several of the archive's blocks, yet only seconds of work
+HOURS = 6.5  # of a trading day, 09:30 to 16:00
 SHORTEST_S = 0.1  # a shorter capture gives no rate
+WHOLE_LINE_LOSS = 0.05  # a line that lost less can stand for a whole one, to within that error
+SMALL = 10_000  # messages: with fewer, the fixed cost of each file shows in the sizes
 
 
 class Row(NamedTuple):
@@ -160,25 +160,27 @@ def measure(
         raise TickcapError(f"the sample must be from 1,000 to 10,000,000 messages, not {sample}")
     if not 0 < hours <= 24:
         raise TickcapError(f"a trading day has more than 0 and at most 24 hours, not {hours}")
-    taken = Sample(as_feed(source), int(sample), decode)
-    if not taken.whole.messages:
-        raise TickcapError(f"{taken.feed.captures[0].name} has packets, but no message to measure")
+    sampled = Sample(as_feed(source), int(sample), decode)
+    if not sampled.whole.messages:
+        raise TickcapError(
+            f"{sampled.feed.captures[0].name} has packets, but no message to measure"
+        )
 
-    trials = Trials(taken, taken.whole, brief=not named)
-    keys = [key for key in named or KEYS if not trials.objection(key)]
+    trials = Trials(sampled, sampled.whole, named=bool(named))
+    keys = [key for key in named or KEYS if not trials.why_not(key)]
     whole = trials.sizes(progress(keys))
     streams = {
-        name: whole if part == taken.whole else Trials(taken, part).sizes(named or MAIN)
-        for name, part in taken.streams.items()
+        name: whole if part == sampled.whole else Trials(sampled, part).sizes(named or MAIN)
+        for name, part in sampled.streams.items()
         if part.messages
     }
     for key in named:
         if not any(key in sizes.rows for sizes in [whole, *streams.values()]):
-            raise TickcapError(f"there is no {key} here: {trials.objection(key)}")
-    days, basis = _days(taken.clock.hours_by_day(), hours)
-    notes = _notes(taken, whole, trials.objection("records") if decode else "")
+            raise TickcapError(f"there is no {key} here: {trials.why_not(key)}")
+    days, basis = _days(sampled.clock.hours_by_day(), hours)
+    notes = _notes(sampled.report, whole, trials.why_not("records") if decode else "")
     return Measurement(
-        **vars(whole), report=taken.report, streams=streams, days=days, basis=basis, notes=notes
+        **vars(whole), report=sampled.report, streams=streams, days=days, basis=basis, notes=notes
     )
 
 
@@ -209,10 +211,12 @@ def _days(covered: list[float], hours: float) -> tuple[float, str]:
     )
 
 
-def _notes(sample: "Sample", whole: Sizes, undecoded: str) -> list[str]:
-    streams = sample.report.streams.values()
+def _notes(report: Report, whole: Sizes, undecoded: str) -> list[str]:
+    streams = report.streams.values()
     units = {stream.framing.unit if stream.framing else "message" for stream in streams}
+    bare = not all(stream.framing for stream in streams)
     lacking = sum(min((line.lost for line in s.lines.values()), default=0) for s in streams)
+    lossy, small = lacking > WHOLE_LINE_LOSS * whole.messages, whole.messages < SMALL
     notes = {
         f"Raw layouts only: {undecoded}.": undecoded,
         "Codecs ran on a sample: stretches spread evenly through the messages. Uncompressed sizes "
@@ -221,14 +225,8 @@ def _notes(sample: "Sample", whole: Sizes, undecoded: str) -> list[str]:
         "count again. Describe it with --framing to pair its lines.": not streams,
         "This feed numbers packets, so sizes and volumes count packets.": units == {"packet"},
         "Some streams count packets and others messages. The totals add the two.": len(units) > 1,
-        "A BinaryFILE has no packets or receive times. A capture would be larger.": not all(
-            stream.framing for stream in streams
-        ),
-        f"Even the best line lacks {lacking:,} messages, so the one-line sizes are too low.": (
-            lacking > 0.05 * whole.messages
-        ),
-        "The capture is small, so headers weigh more than they would in a day's.": (
-            whole.messages < 10_000
-        ),
+        "A BinaryFILE has no packets or receive times. A capture would be larger.": bare,
+        f"Even the best line lacks {lacking:,} messages, so the one-line sizes are too low.": lossy,
+        "The capture is small, so headers weigh more than they would in a day's.": small,
     }
     return [note for note, applies in notes.items() if applies]

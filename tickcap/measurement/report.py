@@ -16,26 +16,8 @@ from tickcap.support.text import size_text, time_text, usd_text
 from tickcap.wire.dates import clock_text, received
 
 OPEN_STREAMS = 4  # with more than these, each is folded
-LISTED = 5  # of a line's outages, the longest
-_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>tickcap measure</title><style>
-body{font:16px/1.5 system-ui,sans-serif;color:#222;background:#fff;max-width:42rem;margin:auto;
- padding:1rem;overflow-wrap:anywhere;print-color-adjust:exact} h2{margin-top:2.2rem}
-h1{margin:.5rem 0;line-height:1.2} ul{padding-left:1.2rem} summary{font-weight:600;margin:.6rem 0}
-header{border-left:6px solid #767676;padding-left:.8rem}
-header.True{border-color:#009e73} header.False{border-color:#d55e00}
-table{border-collapse:collapse;width:100%;font-size:14px;font-variant-numeric:tabular-nums;
- margin:.8rem 0} td,th{padding:.2rem 0 .2rem .5rem;text-align:right;border-bottom:1px solid #ddd;
- overflow-wrap:normal} td{white-space:nowrap} table+p,small{color:#555;font-size:14px}
-tr>:first-child{text-align:left;padding-left:0;white-space:normal;overflow-wrap:anywhere;
- min-width:7.5rem} .wide{overflow-x:auto} h3{margin-bottom:-.6rem}
-.label{display:flex;justify-content:space-between;gap:1rem;font-size:14px;margin-top:.4rem}
-.label b{white-space:nowrap} .track{position:relative;height:10px;background:#eee}
-.track i{position:absolute;height:100%;min-width:2px;background:#0072b2}
-.track .raw{background:#e69f00} .track .lost{background:#d55e00}
-</style>"""
+LISTED = 5  # of the files, and of a line's outages: enough for two lines on a phone
+HEAD = Path(__file__).with_name("head.html")  # the page's title and its styles
 
 
 def prices(result: Measurement, bills: Mapping[str, Bill]) -> Table:
@@ -71,7 +53,7 @@ def _bar(label: str, value: str, spans: Iterable[tuple[float, float]], kind: str
     return f'<div class="label">{words}</div><div class="track">{fills}</div>'
 
 
-def _wide(table: Table) -> str:
+def _scrolling(table: Table) -> str:
     return f'<div class="wide">{table.html()}</div>'
 
 
@@ -93,7 +75,7 @@ def _timeline(stream: StreamReport) -> list[str]:
     page = []
     for label, times in tracks.items():
         edges = ((min(max((ns - first) / length, 0), 1) for ns in span) for span in times)
-        spans = {(round(start, 3), round(end, 3)) for start, end in edges}  # at most 2,000 or so
+        spans = {(round(start, 3), round(end, 3)) for start, end in edges}  # what an eye can see
         page.append(_bar(label, f"{len(times):,}", sorted(spans), "lost"))
         longest = sorted(sorted(times, key=lambda span: span[0] - span[1])[:LISTED])
         listed = "; ".join(
@@ -106,38 +88,24 @@ def _timeline(stream: StreamReport) -> list[str]:
     return [*page, f'<div class="label">{"".join(ends)}</div>']
 
 
-def _stream(stream: StreamReport) -> list[str]:
-    lines = []
-    for line in stream.lines.values():
-        shares = f"{line.loss:.2%}", f"{line.won / max(stream.messages, 1):.0%}"
-        lines.append([line.name, line.lost, *shares, time_text(line.skew_ns.quantile(0.5))])
-    totals = ("messages", "duplicates", "late", "missing", "restarts")
-    counts = "; ".join(f"{name}: {getattr(stream, name):,}" for name in totals)
-    table = Table(["line", "lost", "loss", "won", "skew"], lines, f"{counts.capitalize()}.")
-    return [_wide(table), *_timeline(stream)]
-
-
 def _health(report: Report) -> list[str]:
     streams = [stream for stream in report.streams.values() if stream.lines]
     if not streams:
         return []
-    page = [
-        element("h2", "Line health"),
-        element(
-            "p",
-            "A message is missing if no line carried it, and late if it was waited for longer than "
-            f"{time_text(report.hold_ns)}. A line wins when its copy comes first. Skew is how far "
-            "it is typically behind the best of the others. Times are New York's.",
-        ),
-    ]
+    words = (
+        "A message is missing if no line carried it, and late if it was waited for longer than "
+        f"{time_text(report.hold_ns)}. A line wins when its copy comes first. Skew is how far it "
+        "is behind the best of the others. Times are New York's."
+    )
+    page = [element("h2", "Line health"), element("p", words), _scrolling(report.summary())]
     for stream in streams:
         page.append("<details open>" if len(streams) <= OPEN_STREAMS else "<details>")
-        title = f"Stream {stream.name}" + f", {stream.missing:,} missing" * bool(stream.missing)
-        page += [element("summary", title), *_stream(stream), "</details>"]
-    return [*page, *_hold(report, streams), element("h2", "Peak rates"), _wide(_rates(streams))]
+        page += [element("summary", f"Stream {stream.name}"), _scrolling(stream.summary())]
+        page += [*_timeline(stream), "</details>"]
+    return [*page, *_hold(report, streams), element("h2", "Peak rates"), _rates(streams)]
 
 
-def _rates(streams: list[StreamReport]) -> Table:
+def _rates(streams: list[StreamReport]) -> str:
     rates = []
     for s in streams:
         seconds = max(s.last_ns // 10**9 - s.first_ns // 10**9 + 1, 1)
@@ -145,7 +113,7 @@ def _rates(streams: list[StreamReport]) -> Table:
         rates.append([s.name, s.messages // seconds, *peaks])
     columns = ["stream", "mean", *map(time_text, reversed(PEAK_WINDOWS_NS.values()))]
     note = "Messages a second, on average and in the busiest window. Size buffers for the peaks."
-    return Table(columns, rates, note)
+    return _scrolling(Table(columns, rates, note))
 
 
 def _hold(report: Report, streams: list[StreamReport]) -> list[str]:
@@ -171,7 +139,7 @@ def _layouts(result: Measurement, main: list[Row]) -> list[str]:
     rows = sorted(result.rows.values(), key=lambda row: -row.bytes_per_message)
     page = [element("h2", "Bytes by layout")]
     if len(result.streams) > 1:
-        page.append(_wide(by_stream(result)))
+        page.append(_scrolling(by_stream(result)))
     if not rows:
         return page
     for row in (row for row in rows if row in main):
@@ -180,7 +148,7 @@ def _layouts(result: Measurement, main: list[Row]) -> list[str]:
         page.append(_bar(row.title, value, [(0, width)], _kind(row)))
     words = f"Bytes per {result.unit}, and ratios against the capture's own size. Amber keeps "
     page.append(element("p", words + "packets, and blue keeps decoded messages."))
-    page += ["<details>", element("summary", "Every layout"), _wide(result.summary()), "</details>"]
+    page.append(f"<details><summary>Every layout</summary>{_scrolling(result.summary())}</details>")
     timed = [row for row in rows if row.write_per_s]
     if timed:
         words = (
@@ -199,7 +167,7 @@ def _layouts(result: Measurement, main: list[Row]) -> list[str]:
 def page(
     files: list[str], result: Measurement, verdict: Judgement, bills: Mapping[str, Bill], basis: str
 ) -> str:
-    more = f" and {len(files) - 4:,} more files" if len(files) > 4 else ""
+    more = f" and {len(files) - LISTED:,} more files" if len(files) > LISTED else ""
     notes = [element("li", note) for note in [*result.report.cautions, *result.notes]]
     parts = [
         f'<header class="{verdict.healthy}">',
@@ -209,13 +177,13 @@ def page(
         element("p", verdict.advice),
         element("p", basis),
         "</header>",
-        element("p", f"{result.messages:,} {result.unit}s in {', '.join(files[:4])}{more}."),
-        *([element("h2", "The bill"), _wide(prices(result, bills))] if bills else []),
+        element("p", f"{result.messages:,} {result.unit}s in {', '.join(files[:LISTED])}{more}."),
+        *([element("h2", "The bill"), _scrolling(prices(result, bills))] if bills else []),
         *_health(result.report),
         *_layouts(result, [row for key, row in result.rows.items() if key in bills or not bills]),
         *([element("h2", "Notes"), "<ul>", *notes, "</ul>"] if notes else []),
     ]
-    return "\n".join([_HEAD, *parts, "</html>\n"])
+    return "\n".join([HEAD.read_text("utf-8"), *parts, "</html>\n"])
 
 
 def check_target(path: Path) -> None:

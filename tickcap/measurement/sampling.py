@@ -21,17 +21,22 @@ from tickcap.feed import Feed
 from tickcap.feed.decoder import Decoder, Flaws, decoded
 from tickcap.feed.sorting import UNKNOWN
 from tickcap.health import Report, StreamReport
-from tickcap.measurement.traffic import FEWEST, Origin, Traffic, batches, inside
+from tickcap.measurement import WHOLE_LINE_LOSS
+from tickcap.measurement.traffic import FIRST_PACKETS, Origin, Traffic, batches, inside
 from tickcap.storage.parquet import SORT_ROWS
 from tickcap.support.jit import kernel
 from tickcap.support.keys import GOLDEN
 from tickcap.wire.dates import HOUR_NS
 
-STRETCHES = 16
+STRETCHES = 16  # enough to see the open, the lull and the close, and each still long
 BYTES_EACH = 128  # of raw packets, for each message asked for: bulky feeds give fewer
-MOST_FILES = 500  # of a store's partitions, roughly, in its sample
+MOST_FILES = 500  # of a store's partitions, roughly, in its sample: every file adds a fixed time
 RUN = 4000  # rows: in a shorter stretch of a store, the columns' dictionaries weigh too much
-OPAQUE = Decoder("", np.dtype([]), lambda _: "", lambda: lambda *_: Flaws(), "")  # fits any stream
+MOST_TIMES = 1 << 16  # places a stretch to within 1/65,536 of the feed
+PCAP_HEADERS, REC_HEADERS, MOLD_HEADER = 58, 12, 20  # bytes before a packet, and at its start
+LEAST_FLOW = 0.001  # of the bytes: a smaller flow is the network's own chatter
+# A decoder that fits any stream and decodes nothing, so that every stream is at least counted.
+UNDECODED = Decoder("", np.dtype([]), lambda _: "", lambda: lambda *_: Flaws(), "")
 
 
 def _order(batch: Messages) -> np.ndarray:
@@ -40,7 +45,7 @@ def _order(batch: Messages) -> np.ndarray:
 
 
 class Times:
-    """Evenly many of some times, however many are added."""
+    """Every `step`th time that is added. The step doubles whenever they grow too many."""
 
     def __init__(self) -> None:
         self.times, self.step, self.seen, self.last = np.empty(0, np.int64), 1, 0, 0
@@ -48,7 +53,7 @@ class Times:
     def add(self, times: np.ndarray) -> None:
         self.times = np.append(self.times, times[-self.seen % self.step :: self.step])
         self.seen, self.last = self.seen + len(times), int(times.max(initial=self.last))
-        if len(self.times) > 1 << 16:
+        if len(self.times) > MOST_TIMES:
             self.times, self.step = self.times[::2], 2 * self.step
 
     def hours_by_day(self) -> list[float]:
@@ -72,7 +77,7 @@ class Rows:
     in_store: list[np.ndarray] = field(default_factory=list)  # the store's sample
 
 
-class Subject(NamedTuple):
+class Part(NamedTuple):
     """What is measured: a whole feed, or one stream."""
 
     messages: int
@@ -84,7 +89,7 @@ class Subject(NamedTuple):
     @property
     def decoder(self) -> Decoder | None:
         decoders = {each.decoder for each in self.rows}
-        return decoders.pop() if len(decoders) == 1 and OPAQUE not in decoders else None
+        return decoders.pop() if len(decoders) == 1 and UNDECODED not in decoders else None
 
 
 class Sample:
@@ -99,14 +104,14 @@ class Sample:
         self.clock = Times()  # when the messages came, or were sent if that is all there is
         self.rows: dict[str, Rows] = {}
         bare = any(capture.format == "itch" for capture in feed.captures)
-        self.decoders = (*DECODERS, OPAQUE) if decode or bare else (OPAQUE,)
+        self.decoders = (*DECODERS, UNDECODED) if decode or bare else (UNDECODED,)
         self._survey()
         if decode and any(rows.partitions for rows in self.rows.values()):
             self._take_rows()
         self.traffic = Traffic(feed, self.report, self.edges, self.window, 2 * size * BYTES_EACH)
         self.streams = {name: self._part([s]) for name, s in self.report.streams.items()}
         self.whole = self._part(list(self.report.streams.values()))
-        self._add_strangers()
+        self._add_unknown_flows()
 
     def _survey(self) -> None:
         """Count everything."""
@@ -118,22 +123,22 @@ class Sample:
                 raw_bytes += int(batch.size.sum()) * max(len(batch.lines), 1)
                 if batch.framing:
                     self.clock.add(batch.recv)
-                if decoder is not OPAQUE:
+                if decoder is not UNDECODED:
                     keys, counts = np.unique(rows[decoder.partition], return_counts=True)
                     stream.partitions.update(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
-                    if not batch.framing:  # each such file is a day of its own
+                    if not batch.framing:  # set such files two days apart: each is a day of its own
                         self.clock.add(rows["ts"] + 48 * HOUR_NS * len(self.rows))
         except NoFeedError:
             order = self.clock
             for capture in self.feed.captures:
                 for packets, ours in batches(self.feed, capture):
                     order.add(packets.recv[ours])
-                    raw_bytes += int((packets.size[ours] + 58).sum())
+                    raw_bytes += int((packets.size[ours] + PCAP_HEADERS).sum())
             if not order.seen:
                 raise
             del self.report.skipped[UNKNOWN], self.report.unused[:]
         pcap = any(capture.format.startswith("pcap") for capture in self.feed.captures)
-        raw_bytes += (80 if pcap else 32) * self.report.packets  # near enough
+        raw_bytes += ((PCAP_HEADERS if pcap else REC_HEADERS) + MOLD_HEADER) * self.report.packets
         self._choose_stretches(order, self.size / max(order.seen, raw_bytes / BYTES_EACH, 1))
 
     def _choose_stretches(self, order: Times, share: float) -> None:
@@ -145,25 +150,27 @@ class Sample:
             starts = (np.arange(STRETCHES) + (1 - share) / 2) / STRETCHES
             places = np.column_stack([starts, starts + share / STRETCHES]).ravel()
             self.edges = np.sort(order.times)[(places * len(order.times)).astype(np.int64)]
-            self.edges[1::2] += 1
+            self.edges[1::2] += 1  # so that a stretch includes its last moment
             self.edges.sort()
 
     def _take_rows(self) -> None:
         room = 2 * self.size  # which only a clock that stands still can use up
         files = sum(len(rows.partitions) for rows in self.rows.values())
         share = min(self.size / self.report.messages, MOST_FILES / files)
-        shelves = {name: _Shelf(rows, share) for name, rows in self.rows.items()}
+        samplers = {name: _StoreSampler(rows, share) for name, rows in self.rows.items()}
         for decoder, batch, rows in decoded(self.feed, Report(self.feed.hold_ns), self.decoders):
-            if decoder is not OPAQUE:
+            if decoder is not UNDECODED:
                 stream = self.rows[batch.stream]
                 chosen = inside(self.edges, _order(batch))
                 chosen[np.flatnonzero(chosen)[max(room, 0) :]] = False
-                chosen[:FEWEST] |= not stream.in_time  # every stretch might miss a short stream
+                chosen[
+                    :FIRST_PACKETS
+                ] |= not stream.in_time  # every stretch might miss a short stream
                 stream.in_time.append(rows[chosen])
-                stream.in_store.append(rows[shelves[batch.stream].choose(rows)])
+                stream.in_store.append(rows[samplers[batch.stream].choose(rows)])
                 room -= len(stream.in_time[-1])
 
-    def _part(self, streams: list[StreamReport]) -> Subject:
+    def _part(self, streams: list[StreamReport]) -> Part:
         """Streams that share a flow share its bytes, by their counts of packets."""
         everyone, first, every = (Counter[Origin]() for _ in range(3))
         names = {stream.name for stream in streams}
@@ -172,10 +179,11 @@ class Sample:
             everyone.update(weights)
             if stream.name in names:
                 every.update(weights)
-                lines = sorted(stream.lines.values(), key=lambda line: line.loss // 0.05)
+                # "One line" is the first, unless it lost much and another did better.
+                lines = sorted(stream.lines.values(), key=lambda line: line.loss // WHOLE_LINE_LOSS)
                 first.update({s: weights[s] for s in (lines[0].sources if lines else weights)})
         units = {stream.framing.unit if stream.framing else "message" for stream in streams}
-        return Subject(
+        return Part(
             sum(stream.messages for stream in streams),
             "packet" if units == {"packet"} else "message",
             {source: n / everyone[source] for source, n in first.items()},
@@ -183,27 +191,26 @@ class Sample:
             [self.rows[stream.name] for stream in streams if stream.name in self.rows],
         )
 
-    def _add_strangers(self) -> None:
-        def part(sources: list[Origin]) -> Subject:
+    def _add_unknown_flows(self) -> None:
+        """A stream for each address of no known framing that has enough traffic to matter."""
+
+        def part(sources: list[Origin]) -> Part:
             every = dict.fromkeys(sources, 1.0)
-            return Subject(
-                sum(self.traffic.packets[s] for s in sources), "packet", every, every, []
-            )
+            return Part(sum(self.traffic.packets[s] for s in sources), "packet", every, every, [])
 
         size, addresses = self.traffic.bytes, dict[str, list[Origin]]()
         for capture, flow in size:
             if (capture, flow) not in self.whole.every:
                 addresses.setdefault(flow.address or capture.name, []).append((capture, flow))
-        least = size.total() / 1000  # smaller flows are the network's own chatter
         for address, sources in addresses.items():
-            many = part(sources).messages >= FEWEST or not self.report.streams
-            if many and sum(size[source] for source in sources) >= least:
+            many = part(sources).messages >= FIRST_PACKETS or not self.report.streams
+            if many and sum(size[source] for source in sources) >= LEAST_FLOW * size.total():
                 self.streams[f"UDP to {address}"] = part(sources)
         if not self.report.streams:
             self.whole = part(list(size))
 
 
-class _Shelf:
+class _StoreSampler:
     """Chooses stretches of a stream's rows as a store would order them, small partitions first.
 
     A store sorts a long run of options by series. So in a large partition of those, a stretch is
@@ -216,26 +223,28 @@ class _Shelf:
         order, total = np.argsort(counts, kind="stable"), max(stream.partitions.total(), 1)
         self.next = np.empty_like(counts)  # the place of each partition's next row
         self.next[order] = np.cumsum(counts[order]) - counts[order]
-        self.share = min(1, max(share, 10 * FEWEST / total))
+        self.share = min(1, max(share, RUN / 4 / total))  # at least 1,000 rows of any stream
         period = total / np.clip(self.share * total // RUN, 1, STRETCHES)  # of the stretches
         # Small partitions cost the most for each row, so they get stretches of their own size.
         self.period = period / 2 ** np.log2(period * self.share / counts / 2).clip(0).round()
+        # Take one series in `one_in`, as far as that leaves four runs of rows in each sorted batch.
         most = int(1 / self.share) if self.decoder.series else 1
         self.one_in = np.clip(np.minimum(counts, SORT_ROWS) // (4 * RUN), 1, most)
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
         places = np.searchsorted(self.keys, rows[self.decoder.partition]).astype(np.int64)
         one_in, period = self.one_in[places], self.period[places]
-        lot = np.zeros(len(rows), np.uint64)
-        _queue(places, self.next)
+        hashed = np.zeros(len(rows), np.uint64)
+        _number_rows(places, self.next)
         for name in self.decoder.series:
-            lot = (lot + rows[name].astype(np.uint64)) * GOLDEN
+            hashed = (hashed + rows[name].astype(np.uint64)) * GOLDEN
+        # A stretch lies in the middle of each period. A series is taken or left by its hash.
         near = abs(places / period % 1 - 0.5) <= self.share * one_in / 2
-        return near & ((lot >> np.uint64(32)).astype(np.int64) % one_in == 0)
+        return near & ((hashed >> np.uint64(32)).astype(np.int64) % one_in == 0)
 
 
 @kernel
-def _queue(places: np.ndarray, following: np.ndarray) -> None:
+def _number_rows(places: np.ndarray, following: np.ndarray) -> None:
     """Replaces each partition's number by its next free place."""
     for row in range(len(places)):
         partition = places[row]

@@ -15,8 +15,8 @@ from tickcap.sim.network import Datagrams
 from tickcap.wire.capture import Capture
 from tickcap.wire.packets import Flow, Packets
 
-FEWEST = 100  # taken from the start of each flow, which every stretch might miss
-Origin = tuple[Capture, Flow]
+FIRST_PACKETS = 100  # taken from the start of each flow, which every stretch might miss
+Origin = tuple[Capture, Flow]  # one flow, as one file recorded it
 
 
 def inside(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -49,7 +49,7 @@ class Traffic:
     ) -> None:
         self.captures, self.edges, self.window = feed.captures, edges, window
         self.bytes, self.packets = Counter[Origin](), Counter[Origin]()
-        self.heads: dict[Capture, bytes] = {}  # what must come before the records, in a file
+        self.headers: dict[Capture, bytes] = {}  # what must come before the records, in a file
         self.kept: dict[Capture, list[Packets]] = {capture: [] for capture in feed.captures}
         self.room = np.array([room, room])  # for other traffic, and for the feed
         self.started: set[Flow | Capture] = set()
@@ -73,6 +73,7 @@ class Traffic:
             (1, line.clock_offset_ns, line.repeated_until_ns.get(capture, 0)) if line else (0, 0, 0)
             for line in lines
         ]
+        # For each flow: is it of the feed, how far off is its clock, and where does overlap end?
         known, offset_ns, repeated_ns = np.array(facts, np.int64).T
         chosen &= (packets.recv > repeated_ns[flow]) | (packets.recv == 0)
         times = packets.recv - offset_ns[flow]
@@ -86,18 +87,19 @@ class Traffic:
             source = capture, packets.flows[i]
             self.packets[source] += int(counts[i])
             self.bytes[source] += int(sizes[i])
+            # Every flow that matters is in the sample, by its first packets if by no others.
             name = source[1] if source[1].address else capture
-            if name not in self.started and (known[i] or counts[i] > FEWEST):
+            if name not in self.started and (known[i] or counts[i] > FIRST_PACKETS):
                 self.started.add(name)
-                keep[np.flatnonzero(chosen & (flow == i))[:FEWEST]] = True
+                keep[np.flatnonzero(chosen & (flow == i))[:FIRST_PACKETS]] = True
         self.room -= np.bincount(known[flow[keep]], (end - start)[keep], 2).astype(np.int64)
-        self.heads[capture] = packets.preamble(packets.offset + int(start[-1]))
+        self.headers[capture] = packets.preamble(packets.offset + int(start[-1]))
         self.kept[capture].append(_records(packets, keep))
 
     def total(self, shares: Mapping[Origin, float]) -> float:
         """The bytes of some flows, each counted at a share, with their files' own framing."""
-        heads = {source[0]: len(self.heads[source[0]]) for source in shares if self.bytes[source]}
-        return sum(heads.values()) + sum(self.bytes[s] * share for s, share in shares.items())
+        headers = {s[0]: len(self.headers[s[0]]) for s in shares if self.bytes[s]}
+        return sum(headers.values()) + sum(self.bytes[s] * share for s, share in shares.items())
 
     def files(self, shares: Mapping[Origin, float]) -> list[Capture]:
         """The sample of those flows."""
@@ -108,7 +110,7 @@ class Traffic:
                 for some in self.kept[capture]
             ]
             if any(len(piece.data) for piece in pieces):
-                data = b"".join([self.heads[capture], *(piece.data.data for piece in pieces)])
+                data = b"".join([self.headers[capture], *(piece.data.data for piece in pieces)])
                 files.append(Capture.of(f"{len(files)}.{capture.format}", data))
         return files
 

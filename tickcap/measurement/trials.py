@@ -5,7 +5,7 @@ Nothing is reported that did not decode back to its input. Times are CPU time, s
 
 import time
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +17,17 @@ from tickcap.decoders import DECODERS
 from tickcap.errors import TickcapError
 from tickcap.measurement import TITLES, Row, Sizes, codecs
 from tickcap.measurement.layouts import LAYOUTS
-from tickcap.measurement.sampling import OPAQUE, STRETCHES, Rows, Sample, Subject
+from tickcap.measurement.sampling import STRETCHES, UNDECODED, Part, Rows, Sample
 from tickcap.storage import parquet
 from tickcap.wire.capture import Capture
 from tickcap.wire.framing import Framing
 from tickcap.wire.records import RECORD
 
-SLOW_FROM = {"zlib": 8, "zstd": 13, "lz4hc": 10}  # these levels get a tenth of the sample
-BRIEF = {"fast": 1 / 8, "middling": 1 / 16, "slow": 1 / 60}  # of the sample, in the usual sweep
+SLOW_FROM = {"zlib": 8, "zstd": 13, "lz4hc": 10}  # from these levels, a few MB a second
+# The share of the sample that a codec gets: when all the usual layouts are measured, so that the
+# sweep takes a few seconds, and when the user has named it. 2 is all, however the sample came out.
+SHARES = {"fast": (1 / 8, 2), "middling": (1 / 16, 2), "slow": (1 / 60, 1 / 10)}
+WARM_UP_BYTES = 1 << 16  # packed before the clock starts, so that compiling is not timed
 
 
 class _Trial(NamedTuple):
@@ -50,26 +53,26 @@ def parse(key: str) -> tuple[str, str]:
 
 
 class Trials:
-    """The trials of one part of a sample. If `brief`, general-purpose codecs get less of it."""
+    """The trials of one part of a sample. `named` says that the user chose the layouts."""
 
-    def __init__(self, sample: Sample, part: Subject, brief: bool = False) -> None:
-        self.sample, self.part, self.brief = sample, part, brief
+    def __init__(self, sample: Sample, part: Part, named: bool = True) -> None:
+        self.sample, self.part, self.named = sample, part, named
         self.raw = {"raw": part.first, "raw_all": part.every}
-        self.taken: dict[str, tuple[list[Capture], np.ndarray]] = {}  # the last raw layout used
+        self._packets = lru_cache(1)(self._read_packets)  # one raw layout's sample at a time
 
-    def objection(self, key: str) -> str:
+    def why_not(self, key: str) -> str:
         """Why this part cannot be kept in that way, or ""."""
         decoder = self.part.decoder
         if key.startswith("raw") or (decoder and key != "records_packed"):
             return ""
         if decoder:
             return "" if decoder.row == RECORD else f"{decoder.name} is packed only as raw_all"
-        if {rows.decoder for rows in self.part.rows} - {OPAQUE}:
+        if {rows.decoder for rows in self.part.rows} - {UNDECODED}:
             return "the streams are of different feeds, so see each stream's own sizes"
         return f"tickcap decodes only {' and '.join(each.name for each in DECODERS)}"
 
     def sizes(self, keys: Iterable[str]) -> Sizes:
-        rows = {key: self.row(*parse(key)) for key in keys if not self.objection(key)}
+        rows = {key: self.row(*parse(key)) for key in keys if not self.why_not(key)}
         return Sizes(self.part.messages, self.part.unit, self.total("raw_all"), rows)
 
     def total(self, layout: str) -> float:
@@ -82,12 +85,9 @@ class Trials:
     def events(self) -> np.ndarray:
         return np.concatenate([some for rows in self.part.rows for some in rows.in_time])
 
-    def _packets(self, layout: str) -> tuple[list[Capture], np.ndarray]:
-        if layout not in self.taken:
-            files = self.sample.traffic.files(self.raw[layout])
-            data = np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
-            self.taken = {layout: (files, data)}
-        return self.taken[layout]
+    def _read_packets(self, layout: str) -> tuple[list[Capture], np.ndarray]:
+        files = self.sample.traffic.files(self.raw[layout])
+        return files, np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
 
     def row(self, layout: str, codec: str) -> Row:
         messages, total = self.part.messages, self.total(layout)
@@ -107,11 +107,13 @@ class Trials:
     def _compress(self, layout: str, codec: str, total: float) -> _Trial:
         files, data = self._packets(layout) if layout in self.raw else ([], self.events)
         if codec != "packed":
-            there = data.nbytes / total * self.part.messages
-            data = thin(data, self.sample.size * self._allowance(codec) / there)
-        write, read = _pair(layout, codec, data.dtype)
+            messages = data.nbytes / total * self.part.messages
+            share = SHARES[_speed(codec)][self.named]
+            data = _stretches(data, share * self.sample.size / messages)
         if files and codec == "packed":
-            write, read = partial(_pack, files, self.sample.feed.framing), _unpack
+            write, read = _archive_pair(files, self.sample.feed.framing)
+        else:
+            write, read = _pair(layout, codec, data.dtype)
         blob, write_s = _timed(write, data)
         back, read_s = _timed(read, blob)
         if not np.array_equal(np.frombuffer(back, np.uint8), data.view(np.uint8)):
@@ -119,15 +121,15 @@ class Trials:
         share = data.nbytes / total
         return _Trial(len(blob) / share, share * self.part.messages, write_s, read_s)
 
-    def _allowance(self, codec: str) -> float:
-        family, level = codecs.parse(codec)
-        if level >= SLOW_FROM.get(family, 99):
-            return BRIEF["slow"] if self.brief else 0.1
-        fast = family in ("lz4", "pcodec") or (family == "zstd" and level <= 3)
-        return BRIEF["fast" if fast else "middling"] if self.brief else 2
+
+def _speed(codec: str) -> str:
+    family, level = codecs.parse(codec)
+    if family in ("lz4", "pcodec") or (family == "zstd" and level <= 3):
+        return "fast"
+    return "slow" if level >= SLOW_FROM[family] else "middling"
 
 
-def thin(items: np.ndarray, share: float) -> np.ndarray:
+def _stretches(items: np.ndarray, share: float) -> np.ndarray:
     """A share of an array, as evenly spaced stretches."""
     parts = np.array_split(items, STRETCHES)
     return items if share >= 1 else np.concatenate([p[: int(share * len(p)) + 1] for p in parts])
@@ -138,18 +140,18 @@ def _columns(layout: str, row: np.dtype) -> np.dtype | None:
     return columns(row) if columns else None
 
 
-def _pack(files: list[Capture], framing: Framing | None, _: np.ndarray) -> bytes:
-    return archive.pack_bytes(files, framing=framing)
-
-
-def _unpack(blob: bytes) -> bytes:
-    return b"".join(archive.unpack_bytes(blob).values())
+def _archive_pair(files: list[Capture], framing: Framing | None) -> tuple[Any, Any]:
+    """The archive takes the sample as files, since each has its own header."""
+    start = Capture.of(files[0].name, files[0].read_bytes()[:WARM_UP_BYTES])
+    archive.unpack_bytes(archive.pack_bytes(start, framing=framing))
+    write = partial(archive.pack_bytes, files, framing=framing)
+    return lambda _: write(), lambda blob: b"".join(archive.unpack_bytes(blob).values())
 
 
 def _pair(layout: str, codec: str, row: np.dtype) -> tuple[Any, Any]:
     """The functions that write and read one way of keeping a sample."""
     if codec == "packed":
-        archive.unpack_records(archive.pack_records(np.zeros(1000, RECORD)))  # load their code
+        archive.unpack_records(archive.pack_records(np.zeros(WARM_UP_BYTES // row.itemsize, row)))
         return archive.pack_records, archive.unpack_records
     compress, decompress = codecs.codec(codec, _columns(layout, row))
     if layout not in LAYOUTS:
@@ -167,21 +169,21 @@ def _store(stream: Rows, level: int) -> _Trial:
         return parquet.from_arrow(pa.concat_tables(tables), decoder=decoder)
 
     write = partial(parquet.files, decoder, level=level, stream=stream.name)
-    read(least := write(rows[:1]))  # which also loads their code
+    read(one_row := write(rows[:1]))  # which also loads their code
     files, write_s = _timed(write, rows)
     back, read_s = _timed(read, files)
     ours, theirs = (np.lexsort((each["ts"], each["recv"], each["seq"])) for each in (rows, back))
     for name in set(decoder.row.names or ()) - {decoder.partition}:  # a folder's name holds that
         if not np.array_equal(rows[name][ours], back[name][theirs]):
             raise TickcapError(f"parquet_zstd{level} did not decode back to its input")
-    fixed, partitions = len(least[0]), len(stream.partitions)
+    fixed, partitions = len(one_row[0]), len(stream.partitions)
     each = (sum(map(len, files)) - fixed * len(files)) / max(len(rows) - len(files), 1)
     size = fixed * partitions + each * (stream.partitions.total() - partitions)
     return _Trial(size, len(rows), write_s, read_s)
 
 
 def _timed(function: Callable[[Any], Any], argument: Any) -> tuple[Any, float]:
-    """The result and its CPU seconds. A quick call gets the best of three."""
+    """The result and its CPU seconds. A call too quick to time well gets the best of three."""
     times: list[float] = []
     while len(times) < 3 and sum(times) < 0.01:
         start = time.process_time()

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tickcap.health import Report
+from tickcap.health import LineReport, Report
 from tickcap.measurement import Measurement
 from tickcap.retention import Bill
 from tickcap.support.text import size_text, time_text
 
-WORST_LOSS = 0.001  # a line that loses more than this is sick, even if another covers for it
-FEW = 5  # but so many may fall on one line alone, just as a capture starts and stops
-SHOWN = 3  # of the sick lines
+WORST_LOSS = 0.001  # a line that loses more than this is unhealthy, even if another covers for it
+FEW_LOST = 5  # but so many may fall on one line alone, just as a capture starts and stops
+SHOWN = 3  # of the unhealthy lines, the worst
 
 
 class Judgement(NamedTuple):
@@ -26,23 +26,22 @@ class Judgement(NamedTuple):
 
 def judge(result: Measurement, bills: Mapping[str, Bill]) -> Judgement:
     report = result.report
-    wired = any(stream.lines for stream in report.streams.values())
-    faults = _faults(report, result.unit)
-    if not wired:
-        remarks = ["Only packets in a known framing show what the network lost."]
-    else:
+    lines = [line for stream in report.streams.values() for line in stream.lines.values()]
+    faults = _faults(report, lines, result.unit)
+    remarks = ["Only packets in a known framing show what the network lost."]
+    if lines:
         remarks = _remarks(report)
-        if not faults:
-            worst = max(x.lost for stream in report.streams.values() for x in stream.lines.values())
-            lost = f"the worst line lost only {worst:,}" if worst else "no line lost any"
-            remarks.insert(0, f"No {result.unit} is missing, and {lost}.")
-    healthy = not faults if wired or faults else None
+    if lines and not faults:
+        worst = max(line.lost for line in lines)
+        lost = f"the worst line lost only {worst:,}" if worst else "no line lost any"
+        remarks.insert(0, f"No {result.unit} is missing, and {lost}.")
+    healthy = not faults if lines or faults else None
     complete = [key for key, row in result.rows.items() if row.layout == "raw_all"]
     cheapest = min(complete, key=lambda key: result.bytes_per_message[key], default=None)
     return Judgement(healthy, faults + remarks, cheapest, _advice(result, bills, cheapest))
 
 
-def _faults(report: Report, unit: str) -> list[str]:
+def _faults(report: Report, lines: list[LineReport], unit: str) -> list[str]:
     faults = [f"The capture is incomplete: {cause}." for cause in report.damage.values()]
     if report.missing:
         sent = report.messages + report.missing
@@ -51,30 +50,24 @@ def _faults(report: Report, unit: str) -> list[str]:
         faults.append(f"Packets that came with a wrong checksum: {report.corrupt:,}.")
     if report.suspect:
         faults.append(f"After a jump that nothing confirms: {report.suspect:,} of the {unit}s.")
-    lines = [line for stream in report.streams.values() for line in stream.lines.values()]
-    sick = [line for line in lines if line.loss > WORST_LOSS and line.lost > FEW]
-    sick.sort(key=lambda line: -line.loss)
-    for line in sick[:SHOWN]:
+    lossy = [line for line in lines if line.loss > WORST_LOSS and line.lost > FEW_LOST]
+    lossy.sort(key=lambda line: -line.loss)
+    for line in lossy[:SHOWN]:
         longest = max((outage.end_ns - outage.start_ns for outage in line.outages), default=0)
         outage = f", with an outage of {time_text(longest)}" if longest else ""
         faults.append(f"The line {line.name} lost {line.loss:.2%}{outage}.")
-    if len(sick) > SHOWN:
-        faults.append(f"In all, {len(sick):,} of the {len(lines):,} lines lost over one in 1,000.")
+    if len(lossy) > SHOWN:
+        faults.append(f"In all, {len(lossy):,} of {len(lines):,} lines lost over {WORST_LOSS:.1%}.")
     return faults
 
 
 def _remarks(report: Report) -> list[str]:
+    """What is no fault, but bears on the verdict. The report's own cautions say the rest."""
     streams = report.streams.values()
-    restarts = sum(stream.restarts for stream in streams)
-    offset = max(abs(line.clock_offset_ns) for s in streams for line in s.lines.values())
     remarks = []
     if alone := sum(len(stream.lines) == 1 for stream in streams):
         which = "There is" if alone == len(streams) else f"On {alone:,} of the streams there is"
         remarks.append(f"{which} only one line, so nothing covers for what it loses.")
-    if restarts:
-        remarks.append(f"Restarts of the numbering, which lose nothing: {restarts:,}.")
-    if offset:
-        remarks.append(f"The lines' clocks are {time_text(offset)} apart, which was allowed for.")
     if report.late:
         remarks.append(f"Too late for a hold of {time_text(report.hold_ns)}: {report.late:,}.")
     return remarks
