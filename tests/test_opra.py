@@ -12,6 +12,7 @@ from tickcap import opra
 from tickcap.feed.decoder import decoded
 from tickcap.health import Report
 from tickcap.sim import network
+from tickcap.tables import conditions
 from tickcap.wire.pillar import block
 
 NOON = 1_790_611_200 * 10**9  # 2026-09-28 in New York
@@ -201,7 +202,7 @@ def test_an_unknown_category_loses_the_rest_of_its_block_and_no_more():
 def test_a_cancellation_takes_back_one_trade_of_its_exchange():
     others = [trade(who="X"), trade(qty=6), trade(strike=1), trade("G", price=1)]
     rows = rows_of(trade(), trade(), trade(), *others, trade("C"), trade("E"), trade(), short("A"))
-    assert np.flatnonzero(opra.standing(rows)).tolist() == [1, 3, 4, 5, 9]
+    assert np.flatnonzero(conditions.standing(rows[:-1])).tolist() == [1, 3, 4, 5, 9]
 
 
 def test_osi_symbols_are_read_padded_or_not():

@@ -82,8 +82,8 @@ def test_a_gap_belongs_to_its_epoch_and_has_times(tmp_path):
     [gap] = pd.read_parquet(tmp_path / "meta/gaps").itertuples()
     assert (gap.epoch, gap.first, gap.last) == (1, 10, 11)
     assert (gap.after.value - MIDNIGHT - OPEN, (gap.before - gap.after).seconds) == (139 * 10**9, 3)
-    found = [(s.missing, s.whole_until_ns, len(s.rows)) for s in read.stretches(tmp_path)]
-    assert found == [(None, None, 130), (10, OPEN + 139 * 10**9, 148)]
+    found = [(s.gaps, len(s.rows)) for s in read.stretches(tmp_path)]
+    assert found == [([], 130), ([(9, MIDNIGHT + OPEN + 139 * 10**9)], 148)]
 
 
 @pytest.mark.parametrize("parts", [[slice(None)], [slice(10), slice(14, 20), slice(None)]])

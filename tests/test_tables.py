@@ -133,7 +133,8 @@ def test_a_frame_is_live_only_as_far_as_it_holds_all_of_its_stocks_messages(two_
     for whole in (frame, frame.head(500), tc.load(folder, "SIMB", end="09:30:05")):
         assert states(tc.top_of_book(whole)) == {"live"}
     for late in (frame.tail(500), tc.load(folder, "SIMB", start="09:30:05")):
-        assert states(tc.top_of_book(late)) == {"degraded"}
+        top = tc.top_of_book(frame)
+        same(tc.top_of_book(late), top[top.seq >= late.seq.min()])
     row = frame.index[frame.kind == "D"][300]
     top = tc.top_of_book(frame.drop(row))
     assert ((top.state == "degraded") == (top.seq > frame.seq[row])).all()

@@ -140,7 +140,7 @@ DECODER = Decoder(
     start=lambda: _fill,
     partition="locate",
     directory=symbols,
-    opens=lambda record: (record["kind"], record["side"]) == (ord("S"), ord("O")),
+    opens=lambda rows: (rows["kind"] == ord("S")) & (rows["side"] == ord("O")),  # Start of Messages
     letters=("kind", "side"),
     missing={"recv": 0},
 )

@@ -7,11 +7,12 @@ a reader who has missed a message. After a gap or a late start each side is unkn
 states it again.
 
 A batch takes three passes: `_decode` reads the fields, `Directory` numbers the series, and
-`_follow` keeps their best. A message that cannot be decoded keeps its row, with the kind `?`.
+`_follow` keeps their best. A message that cannot be decoded keeps its row, with the kind `?`
+and, as its `type`, the category that it claimed.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from datetime import date, timedelta
 
@@ -67,6 +68,8 @@ RECORD = np.dtype(
 
 _SHORT, _LONG, _INDEX, _UNDECODED, _CALL, _PUT, _SPACE, _A = b"qkY?CP A"
 _TENTHS, _CENTS, _BID_AND_OFFER = b"ABI"
+_CONTROL, START_OF_DAY, END_OF_DAY, RESET = b"HCJK"  # a category, and three of its types
+_HIGHEST_NUMBER = 2**32 - 1  # after which a channel's numbers wrap round to 1
 _BAD = -(1 << 62)  # a value that no row can hold
 _APPENDAGE = length(APPENDAGE)
 _BY, _SCALE, _PRICE, _QTY = (offset for offset, _ in APPENDAGE.values())
@@ -78,7 +81,8 @@ _UNITS[list(map(ord, DECIMALS))] = [10 ** (8 - places) for places in DECIMALS.va
 _NAMES = RECORD.names or ()
 # Kernels see a root as the number that its eight bytes make.
 _ROW = np.dtype([(name, "<i8" if name == "root" else RECORD[name]) for name in _NAMES])
-_BEST = np.dtype([("price", "i8"), ("qty", "i4"), ("by", "u1"), ("exists", "?"), ("era", "i8")])
+_Side = tuple[int, int, int]  # of the best: its price, size and participant
+_BEST = np.dtype([("price", "i8"), ("qty", "i4"), ("by", "u1"), ("exists", "?"), ("losses", "i8")])
 
 
 def _offsets() -> np.ndarray:
@@ -160,7 +164,7 @@ def _read_prices(message: np.ndarray, at: np.void, row: np.void) -> bool:
 
 
 @inline
-def _read_best(message: np.ndarray, fate: int, offset: int) -> tuple[int, int, int]:
+def _read_best(message: np.ndarray, fate: int, offset: int) -> _Side:
     """A best that is in an appendage, or that there is none: its price, size and participant."""
     if fate != APPENDED:
         return MISSING, 0, 0
@@ -228,36 +232,36 @@ class Directory:
 
 
 @inline
-def _settle(best: np.void, fate: int, news: tuple[int, int, int], era: int) -> tuple[int, int, int]:
-    """One side's best after a message. It is known only if it was stated in the present era."""
+def _settle(best: np.void, fate: int, news: _Side, losses: int) -> _Side:
+    """One side's best after a message. It is known only if it was stated since the last loss."""
     if fate != UNCHANGED:
         best["price"], best["qty"], best["by"] = news
-        best["exists"], best["era"] = news[0] != MISSING, era
-    if best["era"] != era:
+        best["exists"], best["losses"] = news[0] != MISSING, losses
+    if best["losses"] != losses:
         return MISSING, MISSING, 0
     return (best["price"], best["qty"] + 0, best["by"] + 0) if best["exists"] else (MISSING, 0, 0)
 
 
 @kernel
 def _follow(
-    rows: np.ndarray, series: np.ndarray, missed: np.ndarray, bests: np.ndarray, era: int
+    rows: np.ndarray, series: np.ndarray, missed: np.ndarray, bests: np.ndarray, losses: int
 ) -> int:
-    """Give each row its series' best. A new era begins wherever a quote may have been missed."""
+    """Give each row its series' best. Returns the new count of `losses`."""
     for i in range(len(rows)):
         row = rows[i]
-        era += missed[i]
+        losses += missed[i]
         if row["expiry"] == MISSING:
-            row["degraded"] = era > 0
+            row["degraded"] = losses > 0
             continue
         letter = row["indicator"] if row["kind"] == _SHORT or row["kind"] == _LONG else _SPACE
         bid = row["best_bid"], row["best_bid_qty"], row["best_bid_by"]
         ask = row["best_ask"], row["best_ask_qty"], row["best_ask_by"]
-        bid = _settle(bests[series[i], 0], FATES[letter, 0], bid, era)
-        ask = _settle(bests[series[i], 1], FATES[letter, 1], ask, era)
+        bid = _settle(bests[series[i], 0], FATES[letter, 0], bid, losses)
+        ask = _settle(bests[series[i], 1], FATES[letter, 1], ask, losses)
         row["best_bid"], row["best_bid_qty"], row["best_bid_by"] = bid
         row["best_ask"], row["best_ask_qty"], row["best_ask_by"] = ask
         row["degraded"] = bid[1] == MISSING or ask[1] == MISSING
-    return era
+    return losses
 
 
 _ABSENT_FIELDS = [name for name in _NAMES[4:] if RECORD[name].kind == "i"]
@@ -266,11 +270,16 @@ _BLANK[_ABSENT_FIELDS], _BLANK["kind"] = MISSING, _UNDECODED
 
 
 class Follower:
-    """One line's decoder. In era 0 it has seen the whole day, so a new series has no best yet."""
+    """One channel's decoder, which follows the best of each series.
+
+    It counts the `losses`: the places where a quote may have been missed. A side of the best notes
+    the count at which it was stated, so one step of the count makes every side unknown. While the
+    count is 0 it has seen the whole day, and a new series is known to have no best yet.
+    """
 
     def __init__(self) -> None:
         self.directory, self.bests = Directory(), np.zeros((0, 2), _BEST)
-        self.era, self.epoch, self.last_seq = 0, -1, -1
+        self.losses, self.epoch, self.last_seq = 0, -1, -1
 
     def fill(self, messages: Messages, rows: np.ndarray) -> Flaws:
         if not len(rows):
@@ -278,30 +287,49 @@ class Follower:
         m, seq = messages, messages.seq.astype(np.int64)
         _decode(m.data, m.start, m.size, _OFFSETS, _BLANK, rows.view(_ROW))
         rows["recv"], rows["seq"], rows["ts"] = m.recv, m.seq, m.sent - _midnights(m.sent)
-        if m.epoch != self.epoch:
-            self._renumbered(rows[0])
-        missed = np.diff(seq, prepend=self.last_seq) != 1
-        self.epoch, self.last_seq = m.epoch, int(seq[-1])
-
         flaws = Counter[str]()
         for i in np.flatnonzero(rows["kind"] == _UNDECODED).tolist():
             kind = m.payload(i)[1:2].decode("latin-1")
             flaws[f"malformed {kind}" if kind in FIELDS else kind or "rest of a block"] += 1
-            missed[i] |= kind in ("q", "k", "")
-
-        series = self.directory.number(rows)
-        self.bests.resize((len(self.directory.keys.known), 2), refcheck=False)
-        self.era = _follow(rows.view(_ROW), series, missed, self.bests, self.era)
+            rows["type"][i] = ord(kind or "\0")
+        if m.epoch != self.epoch:
+            self.epoch = m.epoch
+            self.renumber(rows, int(seq[0]))
+        self.follow(rows, np.flatnonzero(np.diff(seq, prepend=self.last_seq) != 1), int(seq[-1]))
         return Flaws(unknown=flaws)
 
-    def _renumbered(self, first: np.void) -> None:
-        """A day starts at 1. A reset that jumps ahead or wraps round loses nothing; others do."""
-        seq, reset = int(first["seq"]), bytes([first["kind"], first["type"]]) == b"HK"
-        if seq <= 1 and not reset:
-            self.directory, self.bests, self.era = Directory(), np.zeros((0, 2), _BEST), 0
-        elif not (reset and (0 <= self.last_seq < seq or self.last_seq == 2**32 - 1)):
-            self.era += 1
-        self.last_seq = seq - 1
+    def renumber(self, rows: np.ndarray, first: int) -> None:
+        """Begin a new numbering, of which the first message that we have is number `first`.
+
+        A day starts at 1. A reset that jumps ahead or wraps round loses nothing; others do.
+        """
+        reset = (is_control(rows[:1], RESET) & (rows[:1]["seq"] == first)).any()
+        if first <= 1 and not reset:
+            self.directory, self.bests, self.losses = Directory(), np.zeros((0, 2), _BEST), 0
+        elif not (reset and (0 <= self.last_seq < first or self.last_seq == _HIGHEST_NUMBER)):
+            self.losses += 1
+        self.last_seq = first - 1
+
+    def follow(self, rows: np.ndarray, gaps: np.ndarray | list[int], last_seq: int) -> None:
+        """Work out the rows' best. `gaps` are the rows before which messages are missing.
+
+        A store may leave out other series' rows, so it also says which number they reach.
+        """
+        missed = np.bincount(np.r_[gaps, undecoded(rows, b"qk")].astype(int), None, len(rows) + 1)
+        series = self.directory.number(rows)
+        self.bests.resize((len(self.directory.keys.known), 2), refcheck=False)
+        self.losses = _follow(rows.view(_ROW), series, missed, self.bests, self.losses)
+        self.losses, self.last_seq = self.losses + int(missed[-1]), last_seq
+
+
+def is_control(rows: np.ndarray, letter: int) -> np.ndarray:
+    return np.asarray((rows["kind"] == _CONTROL) & (rows["type"] == letter))
+
+
+def undecoded(rows: np.ndarray, kinds: bytes) -> np.ndarray:
+    """Where a message could not be decoded, and was or may have been of one of these categories."""
+    found = np.flatnonzero(rows["kind"] == _UNDECODED)
+    return found[np.isin(rows["type"][found], [0, *kinds])]
 
 
 def _midnights(sent: np.ndarray) -> np.ndarray | int:
@@ -337,31 +365,6 @@ def parse_symbol(symbol: str) -> tuple[bytes, int, int, int] | None:
     return None
 
 
-def standing(rows: np.ndarray) -> np.ndarray:
-    """Which rows are trades that no later row cancels. The rows are in the order sent.
-
-    A cancellation (type A, C, E or G) repeats its trade's exchange, series, price and size. Of
-    several such trades, E cancels the first and the others the last.
-    """
-    trades = rows["kind"] == ord("a")
-    cancels = trades & np.isin(rows["type"], list(b"ACEG"))
-    suspects, key = np.flatnonzero(trades), ["root", *_SERIES, "participant", "price", "qty"]
-    for name in key[1:]:
-        suspects = suspects[np.isin(rows[name][suspects], rows[name][cancels])]
-    stands, earlier = trades & ~cancels, defaultdict(list)
-    for i, details in zip(suspects, rows[suspects][key].tolist(), strict=True):
-        if not cancels[i]:
-            earlier[details].append(i)
-        elif earlier[details]:
-            stands[earlier[details].pop(0 if rows["type"][i] == ord("E") else -1)] = False
-    return np.asarray(stands)
-
-
-def sets_price(rows: np.ndarray) -> np.ndarray:
-    """Which trades may be a bar's open, high, low or close: not compressions, nor after hours."""
-    return ~np.isin(rows["type"], list(b"uv"))
-
-
 def _objection(messages: Messages) -> str:
     return "" if messages.framing and messages.framing.name == "OPRA" else "it is not OPRA"
 
@@ -376,8 +379,10 @@ DECODER = Decoder(
     series=_SERIES,
     spell=symbols,
     parse=parse_symbol,
+    opens=lambda rows: is_control(rows, START_OF_DAY),
     letters=("kind", "type", "indicator", "participant", "right", "best_bid_by", "best_ask_by"),
     days=("expiry",),
     missing={"recv": 0} | dict.fromkeys(_ABSENT_FIELDS, MISSING),
-    inferred=(*(name for name in _NAMES if name.startswith("best_")), "degraded"),
+    # The `type` of a message that cannot be decoded is blank in older stores.
+    inferred=(*(name for name in _NAMES if name.startswith("best_")), "degraded", "type"),
 )

@@ -1,6 +1,7 @@
 """A feed on its way into a store: read whole, spilled, and cut into pieces by date and epoch."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from tickcap.errors import TickcapError
 from tickcap.feed import Feed
 from tickcap.feed.decoder import Naming
 from tickcap.health import StreamReport
-from tickcap.storage import keeping
+from tickcap.storage import keeping, parquet
 from tickcap.storage.log import Store
 from tickcap.storage.pieces import Piece, legible
 from tickcap.storage.spill import Heap, Spill
 from tickcap.support.threads import ahead
 from tickcap.wire import dates
-from tickcap.wire.dates import HOUR_NS
+from tickcap.wire.dates import DAY_NS, HOUR_NS
+from tickcap.wire.totalview import LENGTHS
 
 _LISTS = ("gaps", "gap_times_ns")  # of a report: each piece has its own
 
@@ -33,7 +35,7 @@ class Incoming:
     def note(self, messages: Messages, rows: np.ndarray) -> None:
         piece, decoder, seq, ts = self.piece, self.heap.decoder, messages.seq, rows["ts"].copy()
         if not piece.ranges and seq[0] <= 1:
-            piece.opens = messages.framing is not None or decoder.opens(rows[0])
+            piece.opens = messages.framing is not None or bool(decoder.opens(rows[0]))
         breaks = np.flatnonzero(np.diff(seq) != 1)
         ends = np.stack([np.r_[0, breaks + 1], np.r_[breaks, -1]], 1)  # of each range, as rows
         ranges, times = seq[ends].tolist(), (ts[ends] + self.midnight_ns).tolist()
@@ -49,6 +51,7 @@ class Incoming:
 def take_in(feed: Feed, store: Store, spill: Spill, date: str | None) -> list[Incoming]:
     """Read a feed into the spill. `date` is the one that the user gave, if any."""
     streams: dict[str, list[Incoming]] = {}
+    calendars: dict[str, Calendar] = {}
     for decoder, batch, batch_rows in ahead(decoders.batches(feed), 2):
         if not len(batch_rows):
             continue
@@ -60,7 +63,8 @@ def take_in(feed: Feed, store: Store, spill: Spill, date: str | None) -> list[In
         if not (first := stream[0].date if stream else first_day(feed, batch, batch_rows, date)):
             cause = "has no receive times, nor one date in its name"
             raise TickcapError(f"{batch.stream} {cause}: give --date")
-        for day, messages, rows in by_day(batch, batch_rows, first):
+        calendar = calendars.setdefault(batch.stream, Calendar(first))
+        for day, messages, rows in calendar.split(batch, batch_rows):
             new = next((n for n in stream if (n.date, n.epoch) == (day, messages.epoch)), None)
             if new is None:  # a window may open long after its epoch began
                 opening = 0 if feed.start is None else messages.epoch
@@ -114,26 +118,51 @@ def first_day(feed: Feed, messages: Messages, rows: np.ndarray, date: str | None
     return dates.given(spelt.pop()) if len(spelt) == 1 else None
 
 
-def by_day(
-    messages: Messages, rows: np.ndarray, day: str
-) -> Iterator[tuple[str, Messages, np.ndarray]]:
-    """A feed that dates its messages may pass midnight. One that does not is refused there."""
-    if _sent(messages):
-        # The send time less `ts` is about midnight in New York. 17:00 UTC is surely on that date.
-        noons = (messages.sent - rows["ts"]) // dates.DAY_NS * dates.DAY_NS + 17 * HOUR_NS
-        if (noons == noons[0]).all():
-            yield dates.received(int(noons[0])), messages, rows
-            return
-        for noon in np.unique(noons).tolist():
-            yield dates.received(noon), messages.take(noons == noon), rows[noons == noon]
-        return
+class Calendar:
+    """Gives one stream's rows their dates, batch by batch, starting on `day`."""
+
+    def __init__(self, day: str) -> None:
+        self.day, self.last_ts = day, 0
+
+    def split(
+        self, messages: Messages, rows: np.ndarray
+    ) -> Iterator[tuple[str, Messages, np.ndarray]]:
+        """A batch as one part for each date."""
+        if _sent(messages):
+            # The send time less `ts` is about midnight in New York. 17:00 UTC is on that date.
+            noons = (messages.sent - rows["ts"]) // DAY_NS * DAY_NS + 17 * HOUR_NS
+            edges = pairwise(parquet.edges(noons))
+            parts = [(dates.received(int(noons[first])), slice(first, end)) for first, end in edges]
+        else:
+            parts = list(self.by_clock(rows))
+        for day, part in parts:
+            if not _sent(messages):
+                _refuse_another_day(messages.stream, day, rows[part])
+            yield day, messages.take(part), rows[part]
+
+    def by_clock(self, rows: np.ndarray) -> Iterator[tuple[str, slice]]:
+        """TotalView names no date. Its clock has passed midnight where it falls by half a day."""
+        ts, midnights = rows["ts"].copy(), []
+        if len(ts) and max(self.last_ts, ts.max()) - ts.min() > DAY_NS // 2:
+            timed = np.flatnonzero((LENGTHS[rows["kind"]] > 0) & (ts < DAY_NS))  # the rest is noise
+            ts = np.r_[self.last_ts, ts[timed]]
+            midnights = timed[np.diff(ts) < -DAY_NS // 2].tolist()
+        self.last_ts = int(ts[-1]) if len(ts) else self.last_ts
+        for n, (first, end) in enumerate(pairwise([0, *midnights, len(rows)])):
+            if n:
+                self.day = str(np.datetime64(self.day) + 1)
+            if first < end:
+                yield self.day, slice(first, end)
+
+
+def _refuse_another_day(stream: str, day: str, rows: np.ndarray) -> None:
+    """Receive times may show a later date that the exchange's times of day do not."""
     midnight_ns = dates.midnight_ns(day)
-    if messages.recv.max() >= midnight_ns + 23 * HOUR_NS:
+    if rows["recv"].max() >= midnight_ns + 23 * HOUR_NS:
         later = rows[np.argmax(rows["recv"] - rows["ts"])]
         then = dates.received(int(later["recv"]))
         if then > day and later["recv"] - later["ts"] > midnight_ns + 22 * HOUR_NS:
             raise TickcapError(
-                f"stream {messages.stream} runs from {day} into {then}:"
+                f"stream {stream} runs from {day} into {then}:"
                 " store each day apart, with --start and --end"
             )
-    yield day, messages, rows

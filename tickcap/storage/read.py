@@ -5,8 +5,9 @@ times, and each file's statistics rule out its row groups of other times and ser
 """
 
 import datetime
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,26 +15,61 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tickcap import opra
+from tickcap.arbiter import Messages
 from tickcap.errors import TickcapError
 from tickcap.feed.decoder import Decoder
 from tickcap.storage import parquet
 from tickcap.storage.log import DayLog, Store
 from tickcap.storage.pieces import Epoch, File, directory, epochs
 from tickcap.storage.place import Json
+from tickcap.storage.spans import Chains, Span
+from tickcap.support.several import listed
 from tickcap.wire import dates
-from tickcap.wire.dates import When
+from tickcap.wire.dates import FOREVER, When
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Symbols = str | int | Iterable[str | int] | None
+Window = tuple[int, int]  # from one time up to, and not including, another
+ALWAYS, NEVER = (0, FOREVER), (0, 0)
+_LATEST_TS = 2**48  # TotalView's times have 48 bits, so they may run three days past their date
 
 
-def listed(symbol: Symbols) -> list[Any]:
-    """One name or several, as a list. Bytes, as in a record, are a name and not many locates."""
-    several = isinstance(symbol, Iterable) and not isinstance(symbol, str | bytes)
-    names: Any = symbol if several else [symbol]
-    return [name.decode("latin-1") if isinstance(name, bytes) else name for name in names]
+class Stretch(NamedTuple):
+    """Rows of one stream, date and numbering in the order sent: what every table is made from."""
+
+    chain: Hashable  # the same for stretches that continue one another: see `spans`
+    stream: str
+    date: str
+    decoder: Decoder
+    rows: np.ndarray
+    # The row before which each gap falls, and the time of the message before it. That is 0 if it
+    # is not known, or is the time of the row before.
+    gaps: list[tuple[int, int]]
+    symbols: Mapping[int, str] = {}
+    messages: Messages | None = None  # from a capture: the rows' raw bytes
+    dated: bool = True  # or the source has no date, and `date` only stands in for one
+    # A table shows only these times and numbers. The other rows are there to build its books.
+    window: Window = ALWAYS
+    numbers: Window = (0, 2**64)
+
+
+class _Part(NamedTuple):
+    """One numbering of a stored stream on one date."""
+
+    log: DayLog
+    epoch: Epoch
+    span: Span
+    earlier: Span | None  # what it continues
+    symbols: dict[Any, str]
+    window: Window  # that was asked for on its date
+
+
+def _names(given: Any) -> list[Any]:
+    """Bytes, as in a record, are a name too."""
+    return [name.decode("latin-1") if isinstance(name, bytes) else name for name in listed(given)]
 
 
 class _Selection:
@@ -41,12 +77,11 @@ class _Selection:
 
     def __init__(self, store: Store, symbol: Symbols, start: When, end: When) -> None:
         self.store, self.decoder, self.start, self.end = store, store.decoder, start, end
-        self.wanted = set(listed(symbol))
+        self.wanted = set(_names(symbol))
         self.series: dict[int | str, dict[str, Any]] = {}  # by partition: full symbol, as typed
         for name in self.wanted:
             if self.decoder.parse and isinstance(name, str) and (key := self.decoder.parse(name)):
                 self.series.setdefault(parquet.label(key[0]), {})[self._spell(key)] = name
-        self.seen: set[Any] = set()
         self.read = Counter(files=0, rows=0)
 
     def _spell(self, key: tuple[Any, ...]) -> str:
@@ -56,40 +91,70 @@ class _Selection:
         codes, names = self.decoder.spell(row)
         return names[codes[0]]
 
-    def epochs(
-        self, date: datetime.date | str | None, columns: list[str] | None, market: bool = False
-    ) -> Iterator[tuple[str, Epoch, dict[Any, str], list[tuple[int | str, pa.Table]]]]:
-        """Each epoch with its date, the date's symbols, and the tables that match, by partition.
+    def chains(
+        self, date: datetime.date | str | None, stream: str | None = None, to_end: bool = False
+    ) -> list[list[_Part]]:
+        """What the logs have of the dates asked for, as parts that continue one another.
+
+        A chain may begin on the date before and, with `to_end`, finish on the date after.
+        """
+        stored = self.store.dates()
+        days = [day for day in stored if date is None or day == dates.given(date)]
+        if not days:
+            raise TickcapError(f"{self.store.root} holds no events{f' of {date}' if date else ''}")
+        log = cache(lambda day: DayLog(self.store, day).published())
+        pieces = cache(lambda day: log(day).pieces())
+        windows, near = dict[str, Window](), set[str]()
+        for day in days:
+            start_ns, end_ns = dates.bounds(self.start, self.end, day)
+            if start_ns - _LATEST_TS < dates.midnight_ns(day) < end_ns:
+                windows[day], at = (start_ns, end_ns), stored.index(day)
+                late = at > 0 and not all(epoch.opens for epoch in epochs(pieces(day)))
+                near.update(stored[at - late : at + 1 + to_end])
+
+        found, chains, seen = defaultdict[int, list[_Part]](list), Chains(), set[Any]()
+        for day in sorted(near):
+            spans = [(self._span(day, epoch), epoch) for epoch in epochs(pieces(day))]
+            named = directory(pieces(day))
+            for span, epoch in sorted(spans, key=lambda pair: pair[0].first_ns):
+                if stream in (None, span.stream):
+                    chain, earlier = chains.add(span)
+                    symbols = found[chain][-1].symbols | named if earlier else named
+                    window = windows.get(day, NEVER)
+                    found[chain].append(_Part(log(day), epoch, span, earlier, symbols, window))
+                    for key in {file.key for piece in epoch.pieces for file in piece.files}:
+                        seen |= {None, key, symbols.get(key), *self.series.get(key, {}).values()}
+        if seen and (absent := self.wanted - seen):
+            raise TickcapError(f"{self.store.root} has no instrument {min(map(repr, absent))}")
+        return list(found.values())
+
+    def _span(self, day: str, epoch: Epoch) -> Span:
+        pieces = epoch.pieces
+        times = min(piece.first_ns for piece in pieces), max(piece.last_ns for piece in pieces)
+        renames = bool(self.decoder.directory) and pieces[0].wired
+        lines = renames, {address for piece in pieces for address in piece.addresses}
+        numbers = epoch.number, epoch.first, epoch.last
+        return Span(epoch.stream, day, *numbers, *times, epoch.opens, *lines)
+
+    def tables(
+        self, part: _Part, window: Window, columns: list[str] | None, market: bool = False
+    ) -> Iterator[tuple[int | str, pa.Table]]:
+        """The row groups that match, each with its partition.
 
         With `market` they include the messages of no instrument.
         """
-        days = [day for day in self.store.dates() if date is None or day == dates.given(date)]
-        if not days:
-            raise TickcapError(f"{self.store.root} holds no events{f' of {date}' if date else ''}")
-        for name in days:
-            start_ns, end_ns = dates.bounds(self.start, self.end, name)
-            if not start_ns - 2**48 < dates.midnight_ns(name) < end_ns:  # `ts` has 48 bits
-                continue
-            day = DayLog(self.store, name).published()
-            symbols = directory(pieces := day.pieces())
-            for epoch in epochs(pieces):
-                tables = []
-                for file in (file for piece in epoch.pieces for file in piece.files):
-                    names = {None, file.key, symbols.get(file.key)}
-                    self.seen |= {*names, *self.series.get(file.key, {}).values()}
-                    whole = bool(names & self.wanted) or (market and not file.key)
-                    if whole or file.key in self.series:
-                        series = [] if whole else list(self.series[file.key])
-                        parts = self._tables(day, file, (start_ns, end_ns), series, columns)
-                        tables += [(file.key, table) for table in parts]
-                yield name, epoch, symbols, tables
-        if self.seen and (absent := self.wanted - self.seen):
-            raise TickcapError(f"{self.store.root} has no instrument {min(map(repr, absent))}")
+        for file in (file for piece in part.epoch.pieces for file in piece.files):
+            names = {None, file.key, part.symbols.get(file.key)}
+            whole = bool(names & self.wanted) or (market and not file.key)
+            if whole or file.key in self.series:
+                series = [] if whole else list(self.series[file.key])
+                for table in self._tables(part.log, file, window, series, columns):
+                    yield file.key, table
 
     def _tables(
-        self, day: DayLog, file: File, span: tuple[int, int], series: list[str], columns: Any
+        self, day: DayLog, file: File, window: Window, series: list[str], columns: Any
     ) -> Iterator[pa.Table]:
-        start_ns, end_ns = span
+        start_ns, end_ns = window
         if file.last_ns < start_ns or end_ns <= file.first_ns:
             return
         self.read["files"] += 1
@@ -103,44 +168,90 @@ class _Selection:
                 keep &= pc.is_in(table["symbol"], parquet.text(series)).to_numpy()
             yield table if keep.all() else table.filter(keep)
 
+    def replay(
+        self, number: int, chain: list[_Part], end_ns: int, sparse_ns: int = 0
+    ) -> Iterator[Stretch]:
+        """A chain's rows from its start until `end_ns`, with those of no instrument.
 
-class Stretch(NamedTuple):
-    """One numbering of one stream on one date, as its decoder's rows in the order sent."""
+        Before `sparse_ns`, only the option quotes that still bear on the best are kept.
+        """
+        decoder, follower = self.decoder, opra.Follower()
+        for part in chain:
+            keys, tables = [], []
+            for key, table in self.tables(part, (0, end_ns), None, market=True):
+                if key and sparse_ns and pc.max(table["ts"]).value < sparse_ns:
+                    letters = table.select(["symbol", "indicator"]).to_pandas()
+                    table = table.filter(~letters.duplicated(keep="last").to_numpy())
+                keys.append(key.encode("latin-1") if isinstance(key, str) else key)
+                tables.append(table)
+            span, rows = part.span, np.empty(0, decoder.row)
+            if tables:
+                midnight_ns = dates.midnight_ns(span.date)
+                rows = parquet.from_arrow(pa.concat_tables(tables), midnight_ns, decoder)
+                rows[decoder.partition] = np.repeat(keys, [len(table) for table in tables])
+                rows = rows.take(np.argsort(rows["seq"], kind="stable"))
+            gaps, seq = [], rows["seq"].copy()
+            earlier_ns = part.earlier.last_ns if part.earlier else 0
+            if span.lacks_start(part.earlier):
+                gaps.append((0, earlier_ns))
+            for gap in part.epoch.gaps:
+                before_ns = earlier_ns if gap[0] < span.first else part.epoch.around(gap)[0]
+                gaps.append((int(np.searchsorted(seq, np.uint64(gap[0]))), before_ns or 0))
+            if self.in_several_runs(chain):
+                if not span.shares_numbers(part.earlier):
+                    follower.renumber(rows, span.first)
+                follower.follow(rows, [row for row, _ in gaps], span.last)
+            yield Stretch(
+                number, span.stream, span.date, decoder, rows, gaps, part.symbols,
+                window=part.window,
+            )  # fmt: skip
 
-    date: str
-    stream: str
-    epoch: int
-    decoder: Decoder
-    symbols: dict[int, str]
-    missing: int | None  # the first number that the store lacks: 1 if it begins in mid-stream
-    whole_until_ns: int | None  # the `ts` of the message before that, if it is known
-    rows: np.ndarray
+    def in_several_runs(self, chain: list[_Part]) -> bool:
+        """Whether these are options that came in parts, none of which knew the others' quotes."""
+        return self.decoder is opra.DECODER and sum(len(part.epoch.pieces) for part in chain) > 1
+
+    def loaded(
+        self, chain: list[_Part], columns: list[str]
+    ) -> Iterator[tuple[_Part, int | str, pa.Table]]:
+        """What `load` returns of a chain. Only a best that is unknown needs a replay."""
+        if not (self.in_several_runs(chain) and set(columns) & set(self.decoder.inferred)):
+            yield from ((p, *each) for p in chain for each in self.tables(p, p.window, columns))
+            return
+        found = [list(self.tables(part, part.window, None)) for part in chain]
+        every = [table for tables in found for _, table in tables]
+        known = not any(pc.max(table["degraded"]).as_py() for table in every)
+        start_ns = min((part.window[0] for part in chain if part.window != NEVER), default=0)
+        replayed = self.replay(0, chain, max(part.window[1] for part in chain), start_ns)
+        for part, tables in zip(chain, found, strict=True):
+            rows = None if known else next(replayed).rows
+            seq = None if rows is None else rows["seq"].copy()
+            for key, table in tables:
+                if rows is not None and seq is not None:
+                    again = rows[np.searchsorted(seq, table["seq"].to_numpy())]
+                    midnight_ns = dates.midnight_ns(part.span.date)
+                    fresh = parquet.to_arrow(again, part.span.stream, midnight_ns, self.decoder)
+                    table = fresh.select(table.column_names).cast(table.schema)
+                yield part, key, table.select(columns)
 
 
 def stretches(
-    folder: str | Path,
+    store: Store | str | Path,
     symbol: Symbols = None,
+    start: When = None,
     end: When = None,
     date: datetime.date | str | None = None,
-    storage_options: Json | None = None,
-    start: When = None,
+    stream: str | None = None,
+    to_end: bool = False,
 ) -> Iterator[Stretch]:
-    """What a replay needs: the rows of some instruments and of the whole market, and the holes."""
-    selection = _Selection(Store(folder, storage_options), symbol, start, end)
-    decoder = selection.decoder
-    for day, epoch, symbols, tables in selection.epochs(date, None, market=True):
-        midnight_ns, rows = dates.midnight_ns(day), np.empty(0, decoder.row)
-        if tables:
-            events = pa.concat_tables([table for _, table in tables])
-            rows = parquet.from_arrow(events, midnight_ns, decoder)
-            keys = [key.encode("latin-1") if isinstance(key, str) else key for key, _ in tables]
-            rows[decoder.partition] = np.repeat(keys, [len(table) for _, table in tables])
-            rows = rows.take(np.argsort(rows["seq"], kind="stable"))
-        missing, until_ns = None if epoch.opens else 1, None
-        if epoch.opens and epoch.gaps:
-            missing, until_ns = epoch.gaps[0][0], epoch.around(epoch.gaps[0])[0]
-        until_ns = until_ns and until_ns - midnight_ns
-        yield Stretch(day, epoch.stream, epoch.number, decoder, symbols, missing, until_ns, rows)
+    """What a table needs to show some instruments in a window: their rows from the day's start.
+
+    With `to_end`, also the rest of the day, in which a trade may be cancelled.
+    """
+    selection = _Selection(store if isinstance(store, Store) else Store(store), symbol, start, end)
+    for number, chain in enumerate(selection.chains(date, stream, to_end)):
+        ends = [part.window[1] for part in chain if part.span.last_ns >= part.window[0]]
+        end_ns = max(ends, default=0)
+        yield from selection.replay(number, chain, FOREVER if to_end and end_ns else end_ns)
 
 
 def load(
@@ -163,7 +274,7 @@ def load(
     blank = parquet.to_arrow(np.empty(0, decoder.row), decoder=decoder, format=store.format).schema
     types = {f.name: getattr(f.type, "value_type", f.type) for f in blank}
     usual = list(dict.fromkeys(["date", "symbol", *types]))
-    columns = usual if columns is None else list(dict.fromkeys(listed(columns))) or usual
+    columns = usual if columns is None else list(dict.fromkeys(_names(columns))) or usual
     if unknown := set(columns) - {*usual, "epoch"}:
         raise TickcapError(f"there is no column {min(unknown)!r}, only {', '.join(usual)}, epoch")
     # These are the same throughout a file, so they come from the log.
@@ -174,14 +285,15 @@ def load(
     needed = {"seq", "ts", *columns, *(["symbol"] if selection.series else [])} - set(labels)
     schema = pa.schema(f.with_type(types[f.name]) for f in blank if f.name in needed)
 
-    tables, facts, mid_stream = [], [], dict[str, int]()
-    for rank, (day, epoch, symbols, found) in enumerate(selection.epochs(date, schema.names)):
-        if not epoch.opens:
-            mid_stream.setdefault(f"{day} {epoch.stream}", epoch.first)
-        shared = {"rank": rank, "date": day, "stream": epoch.stream, "epoch": epoch.number}
-        for key, table in found:
-            tables.append(table)
-            facts.append(shared | {decoder.partition: key, "symbol": symbols.get(key)})
+    tables, facts, chains = [], [], selection.chains(date)
+    parts = [part for chain in chains for part in chain if part.window != NEVER]
+    parts.sort(key=lambda part: part.span.date)
+    rank = {part.span[:3]: n for n, part in enumerate(parts)}
+    for part, key, table in (each for c in chains for each in selection.loaded(c, schema.names)):
+        span = part.span
+        tables.append(table)
+        fact = {"rank": rank[span[:3]], "symbol": part.symbols.get(key), decoder.partition: key}
+        facts.append(fact | {"date": span.date, "stream": span.stream, "epoch": span.epoch})
     origin = np.repeat(np.arange(len(tables)), [len(table) for table in tables] or 0)
     events = pa.concat_tables(tables or [schema.empty_table()])
     ranks = np.array([fact["rank"] for fact in facts])[origin]
@@ -192,7 +304,10 @@ def load(
         events = events.append_column(name, values.take(origin[order]))
 
     frame, place = _frame(events.select(columns), store), store.fs.unstrip_protocol(store.root)
-    frame.attrs = {"read": dict(selection.read), "store": place, "mid_stream": mid_stream}
+    late = [part.span for part in parts[::-1] if part.span.lacks_start(part.earlier)]
+    frame.attrs = {"read": dict(selection.read), "store": place}
+    frame.attrs["mid_stream"] = {f"{span.date} {span.stream}": span.first for span in late}
+    frame.attrs["end_ns"] = {part.span.date: part.window[1] for part in parts}
     return frame
 
 

@@ -1,6 +1,5 @@
 """The tables that replay an order book: its top, and its depth."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,70 +8,65 @@ import pandas as pd
 
 from tickcap import itch
 from tickcap.errors import TickcapError
-from tickcap.live.orderbook import TOP, OrderBook
-from tickcap.storage.place import Json
-from tickcap.storage.read import Symbols
+from tickcap.live.orderbook import OrderBook
 from tickcap.support.threads import ahead
-from tickcap.tables import frames
-from tickcap.tables.days import NEVER_WHOLE, Date, Query, Run, StreamDay
-from tickcap.tables.frames import STAMP, Collector, Columns, Interval, Prices
-from tickcap.tables.sources import Ticks, runs
-from tickcap.wire.dates import When
+from tickcap.tables.days import Day, Run
+from tickcap.tables.frames import Collector, Columns, Interval, Prices
+from tickcap.tables.options import BEST, QUOTE, BestChanges, numbers
+from tickcap.tables.query import Query
+from tickcap.tables.sources import RUN_ROWS, Ticks, runs
 
 MAX_LEVELS = 100
+LEVELS_AT_ONCE = 1 << 18  # a run's rows times their levels. At 48 bytes each, that is 13 MB
 
 
 def replay(found: Iterator[Run]) -> Iterator[tuple[Run, OrderBook]]:
     """Each run, with the book of its day, to which the caller applies it."""
-    books: dict[StreamDay, OrderBook] = defaultdict(lambda: OrderBook(repair=True))
-    doubted = set()
+    books: dict[Day, OrderBook] = {}
     for run in found:
-        book = books[run.day]
+        day = run.day
+        if day not in books:
+            books[day] = OrderBook(repair=True, mid_day=day.late)
+        book = books[day]
         if not run.whole:
             book.degrade()
+        trusted = not book.degraded
         yield run, book
-        if run.whole and book.degraded:
-            doubted.add(run.day)
-    for day, book in books.items():
         day.unknown_orders = book.unknown
-        if day in doubted:  # an unknown order and no gap: a late start, or a file numbered anew
-            day.whole_until_ns = book.first_unknown_ns - 1 if day.opened else NEVER_WHOLE
+        if trusted and book.degraded:  # an unknown order: a late start, or a file numbered anew
+            day.losses_ns.append(run.midnight_ns + book.first_unknown_ns - 1 if day.opened else 0)
 
 
 def top_of_book(
-    source: Ticks,
-    stream: str | None = None,
-    *,
-    symbol: Symbols = None,
-    start: When = None,
-    end: When = None,
-    interval: Interval | None = None,
-    date: Date = None,
-    dollars: bool = False,
-    storage_options: Json | None = None,
+    source: Ticks, stream: str | None = None, *, interval: Interval | None = None, **options: Any
 ) -> pd.DataFrame:
-    """The best bid and ask of each stock, a row for every message that changed them.
+    """Each stock's best bid and ask, or each option's national best: a row for every change.
 
-    `source` is captures, a feed, records, a frame from `tc.load` or a store's folder. `symbol`,
-    `start` and `end` are as in `tc.load`, and a window's book is built from the day's start.
-    With an `interval`, such as "1s", a stock keeps only its last row in each. Prices are
-    integers in 1/10,000 dollar or, with `dollars`, floats in dollars.
+    `source` is captures, a feed, records, a frame from `tc.load` or a store's folder. With an
+    `interval`, such as "1s", an instrument keeps only its last row in each.
+
+    Every table takes these `options`: `symbol`, `start`, `end`, `date` and `storage_options`, as in
+    `tc.load`; and `dollars=True`, for prices as floats in dollars rather than integers in 1/10,000.
+    A window's book is built from the start of its day.
     """
-    query = Query(stream, symbol, start, end, date, storage_options, dollars)
-    every_ns, found = frames.length_ns(interval), Collector(query)
-    played = ((run.day, book.tops(run.rows)) for run, book in replay(_of_orders(source, query)))
-    for day, tops in ahead(played, 2):  # the book is the slowest stage, so it gets a thread
-        found.add(day, tops, TOP.names)
+    found, changes = Collector(Query(stream, **options), interval), BestChanges()
+    played = (
+        (run, book.tops(run.rows) if run.day.decoder is itch.DECODER else changes(run))
+        for run, book in replay(runs(source, found.query))
+    )
+    for run, tops in ahead(played, 2):  # the book is the slowest stage, so it gets a thread
+        found.add(run, tops, QUOTE if run.day.decoder is itch.DECODER else BEST)
+    for day in found.parts:
+        if day.decoder is not itch.DECODER:  # as in `quotes`
+            day.losses_ns.clear()
 
-    def values(_: StreamDay, top: Columns) -> dict[str, Any]:
-        return {
-            "bid": Prices(top["bid"], top["bid_qty"] == 0),
-            "bid_qty": top["bid_qty"],
-            "ask": Prices(top["ask"], top["ask_qty"] == 0),
-            "ask_qty": top["ask_qty"],
-        }
+    def values(day: Day, top: Columns) -> dict[str, Any]:
+        if day.decoder is not itch.DECODER:
+            return dict(zip(QUOTE, numbers(top, BEST).values(), strict=True))
+        prices = {side: Prices(top[side], top[f"{side}_qty"] == 0) for side in ("bid", "ask")}
+        return {name: top[name] for name in QUOTE} | prices
 
-    return frames.table(found.days(), query, values, every_ns)
+    return found.frame(values)
 
 
 def depth(
@@ -80,13 +74,8 @@ def depth(
     levels: int = 10,
     stream: str | None = None,
     *,
-    symbol: Symbols = None,
-    start: When = None,
-    end: When = None,
     interval: Interval | None = None,
-    date: Date = None,
-    dollars: bool = False,
-    storage_options: Json | None = None,
+    **options: Any,
 ) -> pd.DataFrame:
     """Each stock's best `levels` prices a side, a row for every message that changed them.
 
@@ -95,16 +84,15 @@ def depth(
     """
     if not isinstance(levels, int | np.integer) or not 1 <= levels <= MAX_LEVELS:
         raise TickcapError(f"levels is a number from 1 to {MAX_LEVELS}, not {levels!r}")
-    query = Query(stream, symbol, start, end, date, storage_options, dollars)
-    every_ns, found = frames.length_ns(interval), Collector(query)
-    for run, book in replay(_of_orders(source, query)):
+    found = Collector(Query(stream, **options), interval)
+    most = min(LEVELS_AT_ONCE // int(levels), RUN_ROWS)
+    for run, book in replay(runs(source, found.query, most=most)):
+        if run.day.decoder is not itch.DECODER:
+            raise TickcapError(f"{run.day.decoder.name} has no orders: try tc.top_of_book")
         tops, best = book.depths(run.rows, int(levels))
-        keep = np.flatnonzero(tops["ts"] < query.window(run.day.date)[1])
-        if every_ns:  # a row is large, so keep few
-            keep = keep[frames.last_in_each(tops["locate"][keep], tops["ts"][keep], every_ns)]
-        found.add(run.day, tops[keep], ("locate", *STAMP), levels=best[keep])
+        found.add(run, tops, (), levels=best)
 
-    def values(_: StreamDay, rows: Columns) -> dict[str, Any]:
+    def values(_: Day, rows: Columns) -> dict[str, Any]:
         columns: dict[str, Any] = {}
         for level in range(levels):
             for side, name in enumerate(("bid", "ask")):
@@ -114,11 +102,4 @@ def depth(
                 columns[f"{name}_orders_{level + 1}"] = orders
         return columns
 
-    return frames.table(found.days(), query, values, every_ns)
-
-
-def _of_orders(source: Ticks, query: Query) -> Iterator[Run]:
-    for run in runs(source, query):
-        if run.day.decoder is not itch.DECODER:
-            raise TickcapError(f"{run.day.decoder.name} has no orders: try tc.quotes")
-        yield run
+    return found.frame(values)

@@ -1,119 +1,59 @@
-"""What a table is asked for, and what is known of each stream's day while it is read."""
+"""Cuts a stream's rows into trading days, and knows how far each day is whole.
 
-import datetime
+A trading day is not a date. It begins with TotalView's Start of Messages or OPRA's Start of Day,
+and may run through midnight, a restart or a change of session. It has one book, and its trades can
+be cancelled only within it.
+"""
+
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tickcap import opra
 from tickcap.arbiter import Messages
-from tickcap.errors import TickcapError
-from tickcap.feed.decoder import Decoder
+from tickcap.feed.decoder import Decoder, Naming
+from tickcap.storage.read import Stretch, Window
+from tickcap.tables.query import Query
 from tickcap.wire import dates
-from tickcap.wire.dates import ANY_DATE, FOREVER, When
+from tickcap.wire.dates import FOREVER, HOUR_NS
 
-Date = datetime.date | str | None
-NEVER_WHOLE = -1
-
-
-def _instrument(name: object) -> str | int:
-    """A symbol or a locate. A table's own `#7` is locate 7."""
-    if isinstance(name, str):
-        return int(name[1:]) if re.fullmatch("#[0-9]+", name) else name
-    if isinstance(name, int | np.integer):
-        return int(name)
-    raise TickcapError(f"a symbol is text and a locate is a whole number, unlike {name!r}")
-
-
-@dataclass
-class Query:
-    stream: str | None = None
-    symbol: Any = None  # one or several, and then a list
-    start: When = None
-    end: When = None
-    date: Any = None  # a `Date`, and then its text
-    storage_options: dict[str, Any] | None = None
-    dollars: bool = False
-
-    def __post_init__(self) -> None:
-        self.date = None if self.date is None else dates.given(self.date)
-        if isinstance(self.symbol, Iterable) and not isinstance(self.symbol, str | bytes):
-            self.symbol = list(map(_instrument, self.symbol))
-        elif self.symbol is not None:
-            self.symbol = [_instrument(self.symbol)]
-
-    def window(self, date: str | None) -> tuple[int, int]:
-        """`start` and `end`, in nanoseconds since a date's midnight."""
-        bounds = dates.bounds(self.start, self.end, date or ANY_DATE)
-        for when in (self.start, self.end):
-            if not date and when is not None and not dates.of_day(when):
-                raise TickcapError(f"{when} has a date, and the source has none: give date=")
-        midnight_ns = dates.midnight_ns(date or ANY_DATE)
-        return bounds[0] - midnight_ns, bounds[1] - midnight_ns
-
-
-class Run(NamedTuple):
-    """Some of a day's rows, in the order sent."""
-
-    day: "StreamDay"
-    rows: np.ndarray
-    whole: bool  # nothing before them is missing
-    messages: Messages | None = None  # from a capture: a batch that includes them
+# OPRA may send test data on its production channels in these hours of New York's day. Nothing marks
+# it. The keys are the ports of the 96 regular channels, and of the four that trade overnight.
+NIGHT_TESTS_NS = 16.5 * HOUR_NS, 18.5 * HOUR_NS
+TESTS_NS = {
+    range(45001, 45097): (18.25 * HOUR_NS, 23 * HOUR_NS),
+    range(48001, 48005): NIGHT_TESTS_NS,
+}
+LOCATES = 1 << 16  # a locate has two bytes
 
 
 @dataclass(eq=False)
-class StreamDay:
-    """One stream on one date. Its times count from midnight in New York."""
+class Day:
+    """One stream's trading day. Its times count from 1970."""
 
     decoder: Decoder
-    date: str | None
-    stream: str = ""
+    stream: str
+    dated: bool
+    opened: bool = False  # we have the message that opens it
+    late: bool = False  # messages are missing before the first that we have
+    whole: bool = True  # none is missing so far
+    last_ns: int = 0  # of the latest row
+    losses_ns: list[int] = field(default_factory=list)  # a message is missing after each of these
     symbols: dict[int, str] = field(default_factory=dict)  # by locate
-    opened: bool = False  # we have the message that opens the day
-    whole_until_ns: int = FOREVER  # nothing is missing up to this time
-    epoch_ends_ns: dict[int, int] = field(default_factory=dict)  # the last time in each numbering
     unknown_orders: int = 0
-    _last_seq: int = 0
-    _last_ns: int = NEVER_WHOLE
 
     @property
-    def whole(self) -> bool:
-        return self.whole_until_ns == FOREVER
+    def whole_until_ns(self) -> int:
+        return min(self.losses_ns, default=FOREVER)
 
     @property
     def keys(self) -> tuple[str, ...]:
         """The fields that tell one instrument from another."""
         return (self.decoder.partition, *self.decoder.series)
-
-    def follow(self, rows: np.ndarray, seq: np.ndarray, epoch: int, wired: bool) -> Iterator[Run]:
-        """Cut the next rows by their numbers. Only on the wire does number 1 begin a day."""
-        gap = None
-        if not self.epoch_ends_ns:
-            self.opened = self.decoder.opens(rows[0])
-            gap = 0 if seq[0] > 1 or not (wired or self.opened) else None
-        elif epoch in self.epoch_ends_ns and seq[0] != self._last_seq + 1:
-            gap = 0
-        if self.whole and gap is None:
-            odd = np.flatnonzero(seq[1:] - seq[:-1] != 1) + 1
-            gaps = odd[seq[odd] > 1]  # back to 1 is a restart, and all 0 is no numbering
-            gap = int(gaps[0]) if len(gaps) else None
-        self._last_seq, self.epoch_ends_ns[epoch] = int(seq[-1]), int(rows["ts"][-1])
-        return self.cut(rows, gap)
-
-    def cut(self, rows: np.ndarray, gap: int | None, until_ns: int | None = None) -> Iterator[Run]:
-        """The next rows, with a gap before row `gap` and, if we know, only after `until_ns`."""
-        count = len(rows) if gap is None else gap  # of the rows that are whole
-        if not self.whole:
-            count = 0
-        if count:
-            self._last_ns = int(rows["ts"][count - 1])
-            yield Run(self, rows[:count], True)
-        if gap is not None and self.whole:
-            self.whole_until_ns = max(self._last_ns, until_ns or NEVER_WHOLE)
-        if count < len(rows) or not count:
-            yield Run(self, rows[count:], self.whole)
 
     def pick(self, rows: Any, wanted: list[Any], unnamed: bool = False) -> np.ndarray:
         """Which rows are of some instruments or, with `unnamed`, may yet turn out to be."""
@@ -123,9 +63,10 @@ class StreamDay:
                 key = zip(self.keys, self.decoder.parse(symbol) or [symbol.encode()], strict=False)
                 mask |= np.all([rows[name] == value for name, value in key], axis=0)
             return mask
-        locates, symbols, names = np.full(1 << 16, unnamed), self.symbols.copy(), set(wanted)
+        # Another thread may be adding to the symbols, hence the copy.
+        locates, symbols, names = np.full(LOCATES, unnamed), self.symbols.copy(), set(wanted)
         locates[list(symbols)] = [symbol in names for symbol in symbols.values()]
-        locates[[i for i in names if not isinstance(i, str) and 0 <= i < 1 << 16]] = True
+        locates[[i for i in names if not isinstance(i, str) and 0 <= i < LOCATES]] = True
         return locates.take(rows["locate"])
 
     def name(self, rows: Any) -> tuple[np.ndarray, list[str]]:
@@ -137,3 +78,80 @@ class StreamDay:
             return self.decoder.spell(keys)
         locates = range(1, int(rows["locate"].max(initial=0)) + 1)
         return rows["locate"], ["", *(self.symbols.get(i, f"#{i}") for i in locates)]
+
+
+class Run(NamedTuple):
+    """Some of a day's rows, of one date and in the order sent."""
+
+    day: Day
+    rows: np.ndarray
+    whole: bool  # nothing before them is missing
+    midnight_ns: int  # from which their `ts` counts
+    window: Window  # the times, counted likewise, and the numbers that a table is to show
+    numbers: Window
+    messages: Messages | None  # from a capture: a batch that includes them
+
+
+class Days:
+    """Is given a source's stretches in turn, and remembers the day that each chain is in."""
+
+    def __init__(self, query: Query) -> None:
+        self.query, self.current, self.namings = query, dict[Hashable, Day](), dict[Day, Naming]()
+        self.closed_ns: dict[tuple[str, str], int] = {}  # the End of Day, by stream and date
+
+    def cut(self, stretch: Stretch) -> Iterator[Run]:
+        """At least one run, though it be empty. A day's first gap also parts two runs."""
+        rows, gaps, midnight_ns = stretch.rows, stretch.gaps, dates.midnight_ns(stretch.date)
+        begins, real = np.asarray(stretch.decoder.opens(rows)), None
+        if stretch.decoder is opra.DECODER:
+            begins, real = begins | opra.is_control(rows, opra.END_OF_DAY), self._real(stretch)
+            trades = opra.undecoded(rows, b"a").tolist()  # each is as good as lost
+            gaps = sorted(gaps + [(i, midnight_ns + int(rows["ts"][i]) - 1) for i in trades])
+        windows = np.array([self.query.window(stretch.date, stretch.dated), stretch.window])
+        window = int(windows[:, 0].max()) - midnight_ns, int(windows[:, 1].min()) - midnight_ns
+
+        for n, (first, end) in enumerate(pairwise([0, *np.flatnonzero(begins), len(rows)])):
+            if n or stretch.chain not in self.current:
+                self.current[stretch.chain] = Day(
+                    stretch.decoder, stretch.stream, stretch.dated, n > 0
+                )
+            day = self.current[stretch.chain]
+            self._learn_symbols(day, stretch, slice(first, end))
+            # A gap just before a day's opening is the day before's.
+            ours = [gap for gap in gaps if first + (n > 0) <= gap[0] <= end] if day.whole else []
+            cut = ours[0][0] if ours else end
+            if cut > first:
+                day.last_ns = midnight_ns + int(rows["ts"][cut - 1])
+            parts = [(slice(first, cut), day.whole)]
+            if ours:
+                day.losses_ns.append(ours[0][1] or day.last_ns)
+                day.late, day.whole = not day.whole_until_ns, False
+                parts.append((slice(cut, end), False))
+            for part, whole in parts:
+                kept = rows[part] if real is None else rows[part][real[part]]
+                yield Run(day, kept, whole, midnight_ns, window, stretch.numbers, stretch.messages)
+
+    def _learn_symbols(self, day: Day, stretch: Stretch, part: slice) -> None:
+        """A new day may give out its locates anew."""
+        day.symbols |= stretch.symbols
+        if stretch.messages:
+            naming = self.namings[day] = self.namings.get(day) or Naming(day.decoder)
+            day.symbols |= naming.news(stretch.messages.take(part), stretch.rows[part])
+
+    def _real(self, stretch: Stretch) -> np.ndarray | None:
+        """Which of OPRA's rows are not test data, or None if all are real.
+
+        After its End of Day a channel has nothing real to say until the next date, unless it ended
+        early enough to be a night channel, which starts again that evening. Where we missed the
+        End of Day, the channel's port tells its hours.
+        """
+        ts, key = stretch.rows["ts"], (stretch.stream, stretch.date)
+        for closed_ns in ts[opra.is_control(stretch.rows, opra.END_OF_DAY)].tolist():
+            self.closed_ns.setdefault(key, closed_ns)
+        closed_ns, test = self.closed_ns.get(key, FOREVER), np.zeros(len(ts), bool)
+        hours = [(closed_ns + 1, NIGHT_TESTS_NS[1] if closed_ns < NIGHT_TESTS_NS[0] else FOREVER)]
+        for port in map(int, re.findall(r":(\d+)", stretch.stream)):
+            hours += [TESTS_NS[ports] for ports in TESTS_NS if port in ports]
+        for start_ns, end_ns in hours:
+            test |= (start_ns <= ts) & (ts < end_ns)
+        return ~test if test.any() else None

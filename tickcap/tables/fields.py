@@ -8,14 +8,13 @@ import pandas as pd
 from tickcap import itch
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed
-from tickcap.storage.read import Symbols
 from tickcap.tables.books import replay
-from tickcap.tables.days import Date, Query, StreamDay
-from tickcap.tables.frames import Collector, Columns, Prices, table, text
+from tickcap.tables.days import Day
+from tickcap.tables.frames import Collector, Columns, Prices, text
+from tickcap.tables.query import Query
 from tickcap.tables.sources import runs
 from tickcap.wire import pillar
 from tickcap.wire.capture import Files
-from tickcap.wire.dates import When
 from tickcap.wire.fields import Fields, length
 
 _KEYS = {"locate", "ts", "root", "month", "day", "year", "strike", "strike_scale"}  # in every table
@@ -31,24 +30,17 @@ _DECIMALS = np.array([pillar.DECIMALS.get(chr(code), -1) for code in range(256)]
 
 
 def messages(
-    source: Files | Feed,
-    kind: str,
-    stream: str | None = None,
-    *,
-    symbol: Symbols = None,
-    start: When = None,
-    end: When = None,
-    date: Date = None,
-    dollars: bool = False,
+    source: Files | Feed, kind: str, stream: str | None = None, **options: Any
 ) -> pd.DataFrame:
     """Every field of the messages of one type, from captures or a feed.
 
     `kind` is the type's letter. In TotalView "I" is an imbalance, "F" an attributed order and "H"
-    a halt. In OPRA "f" is a summary of the day, and "C" is text.
+    a halt. In OPRA "f" is a summary of the day, and "C" is text. The `options` are those of
+    `top_of_book`.
     """
-    query = Query(stream, symbol, start, end, date, dollars=dollars)
-    found = Collector(query)
-    for (day, rows, whole, batch), book in replay(runs(source, query)):
+    found = Collector(Query(stream, **options))
+    for run, book in replay(runs(source, found.query)):
+        day, rows, batch = run.day, run.rows, run.messages
         offsets = np.arange(length(_layout(day, kind)))
         if batch is None:
             raise TickcapError("tc.messages reads the raw capture, and found none")
@@ -57,35 +49,36 @@ def messages(
         rows = rows[rows["kind"] == ord(kind)]
         at = np.searchsorted(batch.seq, rows["seq"])
         more = {"raw": batch.data[batch.start[at, None] + offsets]}
-        more["degraded"] = np.full(len(rows), not whole)
+        more["degraded"] = np.full(len(rows), not run.whole)
         if "length" in _layout(day, kind):
             sizes = zip(at, _field(day, kind, "length", more["raw"]), strict=True)
             tails = (batch.payload(row)[len(offsets) :][:size] for row, size in sizes)
             more["text"] = np.array([tail.decode("latin-1") for tail in tails], object)
-        found.add(day, rows, (*day.keys, "seq", "ts", "recv"), **more)
-    days = found.days()
+        found.add(run, rows, (), **more)
     if kind == "K":  # it names a stock, but is sent under locate 0
-        for day, columns in days.items():
+        for day, parts in found.parts.items():
             locates = {name: locate for locate, name in day.symbols.items()}
-            stocks = _field(day, kind, "stock", columns["raw"])
-            columns["locate"][:] = [locates.get(name, 0) for name in stocks]
+            for part in parts:
+                part["locate"][:] = [
+                    locates.get(name, 0) for name in _field(day, kind, "stock", part["raw"])
+                ]
 
-    def values(day: StreamDay, columns: Columns) -> dict[str, Any]:
+    def values(day: Day, columns: Columns) -> dict[str, Any]:
         names = (name for name in _layout(day, kind) if name not in _LEFT_OUT)
         own = {_RENAMED.get((kind, n), n): _field(day, kind, n, columns["raw"]) for n in names}
         return own | ({"text": columns["text"]} if "text" in columns else {})
 
-    return table(days, query, values)
+    return found.frame(values)
 
 
-def _layout(day: StreamDay, kind: str) -> Fields:
+def _layout(day: Day, kind: str) -> Fields:
     types = itch.FIELDS if day.decoder is itch.DECODER else pillar.FIELDS
     if kind not in types:
         raise TickcapError(f"{day.decoder.name} has no type {kind!r}, only {', '.join(types)}")
     return types[kind]
 
 
-def _field(day: StreamDay, kind: str, name: str, raw: np.ndarray) -> Any:
+def _field(day: Day, kind: str, name: str, raw: np.ndarray) -> Any:
     layout = _layout(day, kind)
     offset, size = layout[name]
     padded = np.zeros((len(raw), 8), np.uint8)

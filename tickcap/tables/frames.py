@@ -1,8 +1,7 @@
-"""From each day's batches of plain columns to one pandas frame, typed as `tc.load`'s are."""
+"""From each run's plain columns to one pandas frame, typed as `tc.load`'s are."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -14,8 +13,10 @@ import pyarrow as pa
 from tickcap.errors import TickcapError
 from tickcap.storage import parquet
 from tickcap.storage.pieces import legible
-from tickcap.tables.days import Query, StreamDay
+from tickcap.tables.days import Day, Run
+from tickcap.tables.query import Query
 from tickcap.wire import dates
+from tickcap.wire.dates import DAY_NS, HOUR_NS
 
 Columns = dict[str, np.ndarray]
 Interval = str | int | timedelta | np.timedelta64
@@ -35,19 +36,15 @@ def length_ns(interval: Interval | None) -> int:
             length = pd.Timedelta(interval).value
         elif re.search("[a-zA-Z:]", interval):  # a bare "60" may be meant as seconds
             length = pd.Timedelta(re.sub(r"(?<=[\d ])d$", "D", interval)).value
-    if length >= 1:
-        return int(length)
-    raise TickcapError(f'an interval is at least 1 ns, with a unit as in "1min": not {interval!r}')
+    if not 1 <= length <= DAY_NS:
+        raise TickcapError(
+            f'an interval is from 1 ns to a day, with a unit as in "1min": not {interval!r}'
+        )
+    return DAY_NS + HOUR_NS if length == DAY_NS else int(length)  # one day a year has 25 hours
 
 
 def take(columns: Columns, rows: np.ndarray) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
-
-
-def last_in_each(codes: np.ndarray, ts: np.ndarray, every_ns: int) -> np.ndarray:
-    """Which rows are their instrument's last in an interval."""
-    slots = pd.DataFrame({"code": codes, "slot": ts // every_ns})
-    return ~slots.duplicated(keep="last").to_numpy()
 
 
 def nullable(values: np.ndarray, missing: np.ndarray) -> Any:
@@ -76,79 +73,87 @@ def text(codes: np.ndarray, words: list[str]) -> Any:
     return choices.take(codes).to_pandas().array
 
 
+def times(ns: np.ndarray, dated: bool = True) -> Any:
+    """Instants or, for a source with no date, the time since its first midnight."""
+    if dated:
+        return pd.DatetimeIndex(ns, dtype="datetime64[ns, UTC]", copy=False).array
+    return (ns - dates.midnight_ns(dates.ANY_DATE)).view("m8[ns]")
+
+
 class Collector:
-    """Gathers each day's columns: `seq`, `ts`, `recv`, `degraded`, its instrument's, and more.
+    """Gathers a table's rows, and makes its frame.
 
-    It keeps only a query's window, so that a short one needs little memory.
+    It keeps only the rows that the query shows, so that a short window needs little memory. With an
+    `interval`, those are each instrument's last in each.
     """
 
-    def __init__(self, query: Query) -> None:
-        self.query = query
-        self.parts: dict[StreamDay, dict[str, list[np.ndarray]]] = {}
+    def __init__(self, query: Query, interval: Interval | None = None) -> None:
+        self.query, self.every_ns = query, length_ns(interval)
+        self.parts: dict[Day, list[Columns]] = {}
 
-    def add(self, day: StreamDay, rows: np.ndarray, names: Any, **more: np.ndarray) -> None:
-        columns = {name: rows[name].copy() for name in names} | more
-        parts = self.parts.setdefault(day, defaultdict(list))
-        for name, values in _in_window(day, columns, self.query).items():
-            parts[name].append(values)
-
-    def days(self) -> dict[StreamDay, Columns]:
-        """Joins the batches, and lets them go."""
-        return {
-            day: {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-            for day, parts in self.parts.items()
+    def add(self, run: Run, rows: np.ndarray, names: Iterable[str], **more: np.ndarray) -> None:
+        """Keep the fields of `rows` that are in `names`, those that every table has, and `more`."""
+        day, (start_ns, end_ns), (first, end) = run.day, run.window, run.numbers
+        columns = {
+            n: more[n] if n in more else rows[n].copy() for n in (*day.keys, *STAMP, *names, *more)
         }
+        ts, seq = columns["ts"], columns["seq"]
+        shown = (start_ns <= ts) & (ts < end_ns) & (first <= seq) & (seq < end)
+        if self.query.symbol is not None:
+            shown &= day.pick(columns, self.query.symbol, unnamed=True)
+        if self.every_ns:
+            columns["slot"] = ts - ts % self.every_ns + run.midnight_ns
+            shown[shown] = _last_in_slot(day, columns, shown)
+        ts += run.midnight_ns
+        parts = self.parts.setdefault(day, [])
+        parts.append(columns if shown.all() else take(columns, shown))
+        # An interval may span many runs. Joining parts of like size drops the rows that later ones
+        # replace, and copies each row only a few times.
+        while self.every_ns and len(parts) > 1 and len(parts[-2]["ts"]) <= 2 * len(parts[-1]["ts"]):
+            both = _joined(parts[-2:])
+            parts[-2:] = [take(both, _last_in_slot(day, both, slice(None)))]
+
+    def frame(self, values: Callable[[Day, Columns], dict[str, Any]]) -> pd.DataFrame:
+        """The rows in order of time. `values` makes the columns that are a table's own."""
+        frames, clocks, query = [], [], self.query
+        days = [day for day, parts in self.parts.items() if any(len(p["ts"]) for p in parts)]
+        for day in sorted(days, key=lambda day: day.stream) or list(self.parts)[:1]:
+            columns = _joined(self.parts[day])
+            if query.symbol is not None:
+                columns = take(columns, day.pick(columns, query.symbol))
+            degraded = np.logical_or(columns["degraded"], columns["ts"] > day.whole_until_ns)
+            state = pd.Categorical.from_codes(degraded.view(np.int8), dtype=STATE, validate=False)
+            every = _head(day, columns) | values(day, columns) | {"state": state}
+            every |= {n: c.column(query.dollars) for n, c in every.items() if isinstance(c, Prices)}
+            every |= {"slot": columns["slot"]} if self.every_ns else {}
+            frames.append(pd.DataFrame(every, copy=False))
+            clocks.append(columns["ts"])
+        frame = frames[0]
+        if len(frames) > 1:  # each stream keeps the order sent, even where its clock steps back
+            clock = np.concatenate([np.maximum.accumulate(ts) for ts in clocks])
+            frame = pd.concat(frames).take(np.argsort(clock, kind="stable")).reset_index(drop=True)
+        if self.every_ns:
+            frame = frame.drop_duplicates(["symbol", "slot"], keep="last", ignore_index=True)
+            del frame["slot"]
+        frame.attrs["unknown_orders"] = sum(day.unknown_orders for day in self.parts)
+        return frame
 
 
-def table(
-    days: Mapping[StreamDay, Columns],
-    query: Query,
-    values: Callable[[StreamDay, Columns], dict[str, Any]],
-    every_ns: int = 0,
-) -> pd.DataFrame:
-    """The rows asked for, in order of time. `values` makes the columns that are a table's own.
-
-    With `every_ns`, only an instrument's last row in each interval.
-    """
-    frames, clocks = [], []
-    for day, columns in days.items():
-        columns = select(day, columns, query)
-        codes, symbols = day.name(columns)
-        if every_ns:
-            last = last_in_each(codes, columns["ts"], every_ns)
-            columns, codes = take(columns, last), codes[last]
-        degraded = np.logical_or(columns["degraded"], columns["ts"] > day.whole_until_ns)
-        state = pd.Categorical.from_codes(degraded.view(np.int8), dtype=STATE, validate=False)
-        every = _head(day, columns, text(codes, symbols)) | values(day, columns) | {"state": state}
-        every |= {n: c.column(query.dollars) for n, c in every.items() if isinstance(c, Prices)}
-        frames.append(pd.DataFrame(every, copy=False))
-        clocks.append(columns["ts"])
-    frame = frames[0]
-    if len(frames) > 1:  # each stream keeps the order sent, even where its clock steps back
-        since = (dates.midnight_ns(day.date or dates.ANY_DATE) for day in days)
-        clock = [np.maximum.accumulate(ts) + ns for ts, ns in zip(clocks, since, strict=True)]
-        order = np.argsort(np.concatenate(clock), kind="stable")
-        frame = pd.concat(frames).take(order).reset_index(drop=True)
-    frame.attrs["unknown_orders"] = sum(day.unknown_orders for day in days)
-    return frame
+def _joined(parts: list[Columns]) -> Columns:
+    """Empties the parts as it goes, so that only one column is held twice."""
+    return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
-def select(day: StreamDay, columns: Columns, query: Query) -> Columns:
-    if query.symbol is not None:
-        columns = take(columns, day.pick(columns, query.symbol))
-    return _in_window(day, columns, query)
+def _last_in_slot(day: Day, columns: Columns, rows: np.ndarray | slice) -> np.ndarray:
+    """Which of some rows are their instrument's last in an interval."""
+    keys = {name: columns[name][rows] for name in (*day.keys, "slot")}
+    numbers = pd.DataFrame({name: key.view(f"u{key.itemsize}") for name, key in keys.items()})
+    return ~numbers.duplicated(keep="last").to_numpy()
 
 
-def _in_window(day: StreamDay, columns: Columns, query: Query) -> Columns:
-    if query.start is None and query.end is None:
-        return columns
-    start_ns, end_ns = query.window(day.date)
-    return take(columns, (start_ns <= columns["ts"]) & (columns["ts"] < end_ns))
-
-
-def _head(day: StreamDay, columns: Columns, symbol: Any) -> dict[str, Any]:
+def _head(day: Day, columns: Columns) -> dict[str, Any]:
     """The columns that say which instrument, which message and when."""
-    head = {"symbol": symbol}
+    head = {"symbol": text(*day.name(columns))}
     if day.decoder.directory:
         head["locate"] = columns["locate"]
     else:
@@ -159,13 +164,10 @@ def _head(day: StreamDay, columns: Columns, symbol: Any) -> dict[str, Any]:
         head["right"] = letters(columns["right"])
         head["strike"] = Prices(columns["strike"], columns["strike"] < 0)
         head["stream"] = text(np.zeros(len(codes), np.int8), [legible(day.stream)])
-    if "seq" in columns:
-        head["seq"] = columns["seq"]
-    ts, recv = columns["ts"], columns["recv"]
-    head["ts"] = _instants(ts + dates.midnight_ns(day.date)) if day.date else ts.view("m8[ns]")
+    recv = columns["recv"]
     recv[recv == 0] = _NAT
-    return head | {"recv": _instants(recv)}
-
-
-def _instants(ns: np.ndarray) -> Any:
-    return pd.DatetimeIndex(ns, dtype="datetime64[ns, UTC]", copy=False).array
+    return head | {
+        "seq": columns["seq"],
+        "ts": times(columns["ts"], day.dated),
+        "recv": times(recv),
+    }

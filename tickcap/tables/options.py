@@ -1,5 +1,6 @@
-"""The table of option quotes. Their decoder has already followed the best bid and offer."""
+"""The tables of option quotes. Their decoder has already followed the best bid and offer."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,55 +9,76 @@ import pandas as pd
 
 from tickcap import opra
 from tickcap.errors import TickcapError
-from tickcap.storage.place import Json
-from tickcap.storage.read import Symbols
-from tickcap.tables import frames
-from tickcap.tables.days import Date, Query, StreamDay
-from tickcap.tables.frames import STAMP, Collector, Columns, Interval, Prices, letters, nullable
-from tickcap.tables.sources import Ticks, runs
-from tickcap.wire.dates import FOREVER, When
+from tickcap.storage.keeping import moves_best
+from tickcap.support.jit import kernel
+from tickcap.tables.days import Day, Run
+from tickcap.tables.frames import Collector, Columns, Interval, Prices, letters, nullable
+from tickcap.tables.query import Query
+from tickcap.tables.sources import Ticks, runs, store_of
 
 QUOTE = ("bid", "bid_qty", "ask", "ask_qty")
 BEST = tuple(f"best_{name}" for name in QUOTE)
-_CODES, _HOLDERS = ("participant", "type"), ("best_bid_by", "best_ask_by")
+CODES, _HOLDERS = ("participant", "type"), ("best_bid_by", "best_ask_by")
 
 
 def numbers(columns: Columns, names: Iterable[str]) -> dict[str, Any]:
+    """Some of OPRA's prices and sizes, as a table's columns."""
     kinds = {name: nullable if name.endswith("qty") else Prices for name in names}
     return {name: kinds[name](columns[name], columns[name] == opra.MISSING) for name in kinds}
 
 
 def quotes(
-    source: Ticks,
-    stream: str | None = None,
-    *,
-    symbol: Symbols = None,
-    start: When = None,
-    end: When = None,
-    interval: Interval | None = None,
-    date: Date = None,
-    dollars: bool = False,
-    storage_options: Json | None = None,
+    source: Ticks, stream: str | None = None, *, interval: Interval | None = None, **options: Any
 ) -> pd.DataFrame:
     """OPRA's quotes, each with the national best bid and offer that it left.
 
     `symbol` is a root, such as "SPY", an OSI symbol, or several. A row is `degraded` while a side
     of the best is unknown. The other arguments are those of `top_of_book`.
     """
-    query = Query(stream, symbol, start, end, date, storage_options, dollars)
-    every_ns, found = frames.length_ns(interval), Collector(query)
-    for day, rows, *_ in runs(source, query):
-        if day.decoder is not opra.DECODER:
-            raise TickcapError(f"{day.decoder.name} has orders, not quotes: try tc.top_of_book")
-        rows = rows[np.isin(rows["kind"], list(b"qk"))]
-        found.add(day, rows, (*day.keys, *STAMP, *_CODES, *QUOTE, *BEST, *_HOLDERS))
-    days = found.days()
-    for day in days:  # a quote that states the best afresh makes good any gap
-        day.whole_until_ns = FOREVER
+    found = Collector(Query(stream, **options), interval)
+    if (store := store_of(source, found.query)) and store.keep == "best":
+        raise TickcapError(
+            f"{store.root} keeps only the quotes that changed the best, which tc.top_of_book gives:"
+            " the rest can be rebuilt from the archive, with tc.quotes(ARCHIVE)"
+        )
+    for run in runs(source, found.query):
+        if run.day.decoder is not opra.DECODER:
+            raise TickcapError(f"{run.day.decoder.name} has orders, not quotes: try tc.top_of_book")
+        rows = run.rows[np.isin(run.rows["kind"], list(b"qk"))]
+        found.add(run, rows, (*CODES, *QUOTE, *BEST, *_HOLDERS))
+    for day in found.parts:  # a quote that states the best afresh makes good any gap
+        day.losses_ns.clear()
 
-    def values(_: StreamDay, rows: Columns) -> dict[str, Any]:
-        codes = {name: letters(rows[name]) for name in _CODES}
+    def values(_: Day, rows: Columns) -> dict[str, Any]:
+        codes = {name: letters(rows[name]) for name in CODES}
         holders = {name: letters(rows[name]) for name in _HOLDERS}
         return codes | numbers(rows, QUOTE + BEST) | holders
 
-    return frames.table(days, query, values, every_ns)
+    return found.frame(values)
+
+
+class BestChanges:
+    """Picks from each run the quotes that changed the prices or sizes of their series' best.
+
+    An indicator also reports a best that merely passes to another exchange: that is no change here.
+    """
+
+    def __init__(self) -> None:
+        self.days = defaultdict[Day, Any](lambda: (opra.Directory(), np.zeros((0, 4), np.int64)))
+
+    def __call__(self, run: Run) -> np.ndarray:
+        rows, (directory, latest) = run.rows[moves_best(run.rows)], self.days[run.day]
+        series, changed = directory.number(rows), np.zeros(len(rows), bool)
+        latest.resize((len(directory.keys.known), 4), refcheck=False)  # no best is all zeros
+        _compare(np.stack([rows[name] for name in BEST], 1), series, latest, changed)
+        return rows[changed]
+
+
+@kernel
+def _compare(
+    bests: np.ndarray, series: np.ndarray, latest: np.ndarray, changed: np.ndarray
+) -> None:
+    for i in range(len(bests)):
+        for field in range(len(BEST)):
+            changed[i] |= latest[series[i], field] != bests[i, field]
+            latest[series[i], field] = bests[i, field]

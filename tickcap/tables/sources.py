@@ -2,51 +2,90 @@
 
 Captures and records show their gaps in their numbering. A store lists them in its log. A frame may
 have been filtered, so a step in its numbers proves nothing: it is compared with its store.
+
+A window never cuts what is read, only what is shown. A book needs the orders from before it, and a
+trade may be cancelled after it. So a feed's own window is set aside, and a frame is put back among
+its store's rows.
 """
 
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tickcap import decoders, itch
+from tickcap import decoders, itch, opra
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed, as_feed
-from tickcap.feed.decoder import Decoder, Naming
-from tickcap.feed.passes import BATCH_ROWS
-from tickcap.storage import incoming, parquet
+from tickcap.feed.decoder import Decoder
+from tickcap.storage import parquet
+from tickcap.storage.incoming import Calendar, first_day
 from tickcap.storage.log import Store
-from tickcap.storage.read import stretches
+from tickcap.storage.read import Stretch, stretches
+from tickcap.storage.spans import Chains, Span
 from tickcap.support.threads import ahead
-from tickcap.tables.days import Query, Run, StreamDay
+from tickcap.tables.days import Day, Days, Run
+from tickcap.tables.query import Query
 from tickcap.wire import dates
 from tickcap.wire.capture import Files
 from tickcap.wire.dates import ANY_DATE, FOREVER
 
 Ticks: TypeAlias = Files | Feed | np.ndarray | pd.DataFrame
+RUN_ROWS = 1 << 16  # the most in a run, so that what a table makes of one stays in the cache
 _STORES = re.compile(r"(file|memory|s3a?|gc?s|az|abfss?)://")  # where a frame may send us
 
 
-def runs(source: Ticks, query: Query) -> Iterator[Run]:
-    """At least one run, so that even an empty table has its types. None is longer than a batch."""
-    if isinstance(source, str | os.PathLike) and _is_store(source):
-        found = _store(os.fspath(source), query)
+def runs(source: Ticks, query: Query, to_end: bool = False, most: int = RUN_ROWS) -> Iterator[Run]:
+    """At least one run, so that even an empty table has its types.
+
+    A store is read as far as the query's end or, with `to_end`, to the end of that trading day.
+    """
+    days, store = Days(query), store_of(source, query)
+    if isinstance(source, pd.DataFrame):
+        found = _cut(_frame(source, store, query, to_end), days, _decoder_of(source))
+        found = _chosen(found, query)
     elif isinstance(source, np.ndarray):
-        found = _chosen(_records(source, query), query)
-    elif isinstance(source, pd.DataFrame):
-        found = _chosen(_frame(source, query), query)
+        found = _chosen(_cut(_records(source, query), days), query)
+    elif store:
+        found = _cut(_stored(store, query, to_end), days, store.decoder)
     else:
-        found = ahead(_chosen(_captures(as_feed(source), query), query), 2)
+        found = ahead(_chosen(_captures(as_feed(source), days), query), 2)
     for run in found:
-        query.window(run.day.date)  # refuse a bad one before the work
-        for first in range(0, len(run.rows) or 1, BATCH_ROWS):
-            yield run._replace(rows=run.rows[first : first + BATCH_ROWS])
+        for first in range(0, len(run.rows) or 1, most):
+            yield run._replace(rows=run.rows[first : first + most])
+
+
+def store_of(source: Ticks, query: Query) -> Store | None:
+    """The store that a source is, or that a frame was loaded from if it is still there."""
+    if isinstance(source, pd.DataFrame) and _STORES.match(str(source.attrs.get("store"))):
+        with suppress(TickcapError, OSError):
+            return Store(source.attrs["store"], query.storage_options)
+    if isinstance(source, str | os.PathLike) and (
+        "://" in str(source) or Path(source, "meta").is_dir()
+    ):
+        return Store(os.fspath(source), query.storage_options)
+    return None
+
+
+def _stored(store: Store, query: Query, to_end: bool) -> Iterator[Stretch]:
+    return stretches(store, query.symbol, query.start, query.end, query.date, query.stream, to_end)
+
+
+def _cut(found: Iterator[Stretch], days: Days, decoder: Decoder = itch.DECODER) -> Iterator[Run]:
+    for stretch in found:
+        yield from days.cut(stretch)
+    if not days.current:
+        if (stream := days.query.stream) is not None:
+            hint = "for a stock, write symbol="
+            raise TickcapError(f"there is no message of a stream called {stream}: {hint}")
+        yield from days.cut(Stretch(0, "", ANY_DATE, decoder, np.empty(0, decoder.row), []))
 
 
 def _chosen(found: Iterator[Run], query: Query) -> Iterator[Run]:
@@ -65,85 +104,90 @@ def _chosen(found: Iterator[Run], query: Query) -> Iterator[Run]:
         raise TickcapError(f"the source has no instrument {min(map(repr, unmet))}{hint}")
 
 
-def _is_store(path: str | os.PathLike[str]) -> bool:
-    return "://" in str(path) or Path(path, "meta").is_dir()
+def _numbered(
+    stretch: Stretch, chains: Chains, wired: bool, addresses: Collection[str] = ()
+) -> tuple[Stretch, Span, Span | None]:
+    """A stretch with the chain and gaps that its numbers show; its span; and the one before.
+
+    Only on a wire does number 1 begin a numbering. A BinaryFILE counts from 1 wherever it was cut.
+    """
+    rows, seq, midnight_ns = (
+        stretch.rows,
+        stretch.rows["seq"].copy(),
+        dates.midnight_ns(stretch.date),
+    )
+    epoch = stretch.messages.epoch if stretch.messages else 0
+    jumped = stretch.decoder is opra.DECODER and opra.is_control(rows[:1], opra.RESET).any()
+    opens, renames = wired and (seq[0] <= 1 or jumped), wired and bool(stretch.decoder.directory)
+    edges = *seq[[0, -1]].tolist(), *(rows["ts"][[0, -1]] + midnight_ns).tolist()
+    span = Span(stretch.stream, stretch.date, epoch, *edges, opens, renames, addresses)
+    chain, earlier = chains.add(span)
+    steps = np.flatnonzero(seq[1:] - seq[:-1] != 1) + 1
+    gaps = steps[seq[steps] > 1].tolist()  # back to 1 is a restart, and all 0 is no numbering
+    gaps = [(row, 0) for row in [0] * span.lacks_start(earlier) + gaps]
+    return stretch._replace(chain=chain, gaps=gaps), span, earlier
 
 
-def _nothing(decoder: Decoder, query: Query) -> Run:
-    """What a source gives that has no rows for a query."""
-    if query.stream is not None:
-        raise TickcapError(
-            f"there is no message of a stream called {query.stream}: for a stock, write symbol="
-        )
-    return Run(StreamDay(decoder, ANY_DATE), np.empty(0, decoder.row), True)
+def _captures(feed: Feed, days: Days) -> Iterator[Run]:
+    """One pass over the files, and one more for each further order feed of the same date.
+
+    That must be a session under its next name, whose first batches may come before the old name's
+    last. Anything else is another exchange, or the same one twice. OPRA's channels are one feed.
+    """
+    query, asked = days.query, Query(start=feed.start, end=feed.end)
+    feed = feed if (feed.start, feed.end) == (None, None) else replace(feed, start=None, end=None)
+    chains, calendars, passes = Chains(), dict[str, tuple[Calendar, bool]](), [query.stream]
+    addresses, ends = defaultdict[str, set[str]](set), dict[tuple[str, int], tuple[Day, Span]]()
+    for stream in passes:
+        for decoder, batch, batch_rows in decoders.batches(feed, stream):
+            name, wired = batch.stream, batch.framing is not None
+            if len(batch_rows) and name not in calendars:
+                first = first_day(feed, batch, batch_rows, query.date)
+                others = [dated and calendar.day for calendar, dated in calendars.values()]
+                if decoder.directory and any(not (first and day) or day == first for day in others):
+                    passes.append(name)
+                calendars[name] = Calendar(first or ANY_DATE), first is not None
+            if not len(batch_rows) or (name != stream and name in passes):
+                continue
+            calendar, dated = calendars[name]
+            for date, messages, rows in calendar.split(batch, batch_rows):
+                stretch = Stretch(
+                    0, name, date, decoder, rows, [], {}, messages, dated, asked.window(date, dated)
+                )
+                stretch, span, earlier = _numbered(stretch, chains, wired, addresses[name])
+                if stream != query.stream and earlier is None:
+                    choice = ", ".join(sorted(calendars))
+                    raise TickcapError(f"a book holds one stream, so choose with stream=: {choice}")
+                yield from days.cut(stretch)
+                ends[name, span.epoch] = days.current[stretch.chain], span
+        for name in calendars:
+            addresses[name].update(feed.report.streams[name].addresses)
+    for (name, epoch), (day, span) in ends.items():  # only a heartbeat shows a loss at the end
+        if any(
+            gap.epoch == epoch and gap.first > span.last for gap in feed.report.streams[name].holes
+        ):
+            day.losses_ns.append(span.last_ns)
+    yield from _cut(iter([]), days)
 
 
-def _captures(feed: Feed, query: Query) -> Iterator[Run]:
-    days: dict[tuple[str, str | None], StreamDay] = {}
-    began: dict[str, str | None] = {}  # each stream's first date
-    namings: dict[StreamDay, Naming] = {}
-    for decoder, batch, batch_rows in decoders.batches(feed, query.stream):
-        if not len(batch_rows):
-            continue
-        if batch.stream not in began:
-            began[batch.stream] = incoming.first_day(feed, batch, batch_rows, query.date)
-            _refuse_rivals(decoder, began)
-        first = began[batch.stream]
-        dated = incoming.by_day(batch, batch_rows, first) if first else [(None, batch, batch_rows)]
-        for date, messages, rows in dated:
-            day = days.setdefault((batch.stream, date), StreamDay(decoder, date, batch.stream))
-            namings[day] = namings.get(day) or Naming(decoder)
-            day.symbols.update(namings[day].news(messages, rows))
-            wired = messages.framing is not None
-            for run in day.follow(rows, messages.seq, messages.epoch, wired):
-                yield run._replace(messages=messages)
-    if not days:
-        yield _nothing(itch.DECODER, query)
-    for day in days.values():  # only a heartbeat shows a loss at the end
-        for gap in feed.report.streams[day.stream].holes[:1]:
-            day.whole_until_ns = min(day.whole_until_ns, day.epoch_ends_ns.get(gap.epoch, FOREVER))
-
-
-def _refuse_rivals(decoder: Decoder, began: dict[str, str | None]) -> None:
-    """Two order feeds of one date may be two exchanges, or one twice. OPRA's channels are one."""
-    known = set(began.values()) - {None}
-    if decoder.directory and len(began) > max(len(known), 1):
-        choice = ", ".join(sorted(began))
-        raise TickcapError(f"a book holds one stream, so choose with stream=: {choice}")
-
-
-def _records(rows: np.ndarray, query: Query) -> Iterator[Run]:
+def _records(rows: np.ndarray, query: Query) -> Iterator[Stretch]:
     decoder = next((each for each in decoders.DECODERS if rows.dtype == each.row), None)
     if decoder is None or rows.ndim != 1:
         raise TickcapError("an array must be one row of records, such as tc.normalise gives")
     recv = int(rows["recv"][np.argmax(rows["recv"] >= dates.EARLIEST_NS)]) if len(rows) else 0
-    date = dates.received(recv) if recv >= dates.EARLIEST_NS else query.date
-    if query.date not in (None, date):
-        raise TickcapError(f"the records were received on {date}, and not on {query.date}")
-    if len(rows):
-        yield from StreamDay(decoder, date).follow(rows, rows["seq"], 0, wired=True)
-    else:
-        yield Run(StreamDay(decoder, date), rows, True)
+    first = dates.received(recv) if recv >= dates.EARLIEST_NS else query.date
+    if query.date not in (None, first):
+        raise TickcapError(f"the records were received on {first}, and not on {query.date}")
+    chains = Chains()
+    for date, part in Calendar(first or ANY_DATE).by_clock(rows):
+        stretch = Stretch(0, "", date, decoder, rows[part], [], dated=first is not None)
+        yield _numbered(stretch, chains, wired=True)[0]
 
 
-def _store(folder: str, query: Query) -> Iterator[Run]:
-    days: dict[tuple[str, str], StreamDay] = {}
-    start_ns = 0 if dates.of_day(query.start) else dates.instant_ns(query.start, ANY_DATE, 0)
-    since = dates.received(start_ns)  # a book is built from its day's start
-    options = query.storage_options
-    for each in stretches(folder, query.symbol, query.end, query.date, options, since):
-        if query.stream in (None, each.stream):
-            fresh = StreamDay(each.decoder, each.date, each.stream, each.symbols)
-            day, rows = days.setdefault((each.date, each.stream), fresh), each.rows
-            day.opened |= len(rows) > 0 and each.decoder.opens(rows[0])
-            gap = None if each.missing is None else int((rows["seq"] < each.missing).sum())
-            yield from day.cut(rows, gap, each.whole_until_ns)
-    if not days:
-        yield _nothing(Store(folder, options).decoder, query)
-
-
-def _frame(frame: pd.DataFrame, query: Query) -> Iterator[Run]:
-    decoder = max(decoders.DECODERS, key=lambda each: frame.columns.isin(each.row.names).sum())
+def _frame(
+    frame: pd.DataFrame, store: Store | None, query: Query, to_end: bool
+) -> Iterator[Stretch]:
+    decoder = _decoder_of(frame)
     names = list(decoder.row.names or ())
     if absent := [name for name in names if name not in frame and name != "recv"]:
         raise TickcapError(f"the frame lacks the column {absent[0]!r}: load them all")
@@ -154,54 +198,70 @@ def _frame(frame: pd.DataFrame, query: Query) -> Iterator[Run]:
     date = frame["date"] if "date" in frame else frame["ts"].dt.tz_convert(dates.ZONE).dt.date
     stream = frame["stream"] if "stream" in frame else np.full(len(frame), "")
     groups = frame.groupby([date, stream], observed=True).indices if len(frame) else {}
-    found = False
+    by_date, chains = defaultdict[str, list[Stretch]](list), Chains()
     for (when, name), chosen in sorted(groups.items()):
-        day, part = StreamDay(decoder, dates.given(when), name), frame.iloc[chosen]
-        if query.date in (None, day.date) and query.stream in (None, name):
-            found = True
-            yield from _compared(day, _rows_of(part, day), frame.attrs.get("store"), query)
-    if not found:
-        if len(frame) and query.stream is None:
-            raise TickcapError(f"the frame holds no events of {query.date}")
-        yield _nothing(decoder, query)
+        if query.date in (None, day := dates.given(when)) and query.stream in (None, name):
+            by_date[day].append(_stretch_of(frame.iloc[chosen], name, day, decoder))
+    if len(frame) and not by_date and query.stream is None:
+        raise TickcapError(f"the frame holds no events of {query.date}")
+    for day, ours in by_date.items():
+        restored, end_ns = [], frame.attrs.get("end_ns", {}).get(day, FOREVER)
+        with suppress(TickcapError, OSError):
+            restored = _restored(ours, store, end_ns, to_end) if store else []
+        ours.sort(key=lambda stretch: stretch.rows["ts"][0])
+        yield from restored or (_numbered(s, chains, s.rows["recv"].any())[0] for s in ours)
 
 
-def _rows_of(frame: pd.DataFrame, day: StreamDay) -> np.ndarray:
-    """A day's rows in the order sent. On the way the day learns its symbols."""
-    decoder, columns = day.decoder, frame.columns.intersection(day.decoder.row.names)
+def _decoder_of(source: pd.DataFrame) -> Decoder:
+    return max(decoders.DECODERS, key=lambda each: source.columns.isin(each.row.names).sum())
+
+
+def _stretch_of(frame: pd.DataFrame, stream: str, date: str, decoder: Decoder) -> Stretch:
+    """One stream's rows of one date, in the order sent."""
+    columns, symbols = frame.columns.intersection(decoder.row.names), {}
     table = pa.Table.from_pandas(frame[columns], preserve_index=False)
     for name in columns.intersection(["ts", "recv"]):
         times = table[name].cast(parquet.TIME)
         table = table.set_column(table.column_names.index(name), name, times)
-    rows = parquet.from_arrow(table, dates.midnight_ns(day.date or ANY_DATE), decoder)
+    rows = parquet.from_arrow(table, dates.midnight_ns(date), decoder)
     if decoder.directory and "symbol" in frame:
         named = frame.drop_duplicates("locate").dropna(subset="symbol")
-        day.symbols = dict(zip(named["locate"].tolist(), named["symbol"].tolist(), strict=True))
+        symbols = dict(zip(named["locate"].tolist(), named["symbol"].tolist(), strict=True))
     if (rows["seq"][1:] <= rows["seq"][:-1]).any():  # shuffled, or the numbering restarts
         rows = rows[np.lexsort((rows["seq"], rows["ts"]))]
-    return rows
+    return Stretch(0, stream, date, decoder, rows, [], symbols)
 
 
-def _compared(day: StreamDay, rows: np.ndarray, store: Any, query: Query) -> Iterator[Run]:
-    """Rows are whole for as long as they are what the store has of their instruments."""
-    stored = []
-    if isinstance(store, str) and _STORES.match(store):
-        keys = [parquet.label(key) for key in np.unique(rows[day.decoder.partition])]
-        same = Query(day.stream or None, keys, date=day.date, storage_options=query.storage_options)
-        with suppress(TickcapError, OSError):
-            stored = list(_store(store, same))
-    if not stored:  # it has gone, which leaves only the numbers
-        return day.follow(rows, rows["seq"], 0, wired=bool(rows["recv"].any()))
-    theirs = np.concatenate([rows[:0], *(run.rows for run in stored if run.whole)])
-    (codes, symbols), (their_codes, their_symbols) = day.name(rows), day.name(theirs)
-    held = {symbols[code] for code in np.unique(codes).tolist()}
-    is_held = np.array([symbol in held for symbol in their_symbols], bool)
-    seq = theirs["seq"][is_held[their_codes]]
-    differs = np.flatnonzero(seq[: len(rows)] != rows["seq"][: len(seq)])
-    agreed, original = min(len(seq), len(rows)), stored[0].day
-    day.opened = original.opened
-    if len(differs):  # a row was filtered out
-        return day.cut(rows, int(differs[0]))
-    if original.whole:  # any rows past the store's last are from elsewhere
-        return day.cut(rows, agreed if agreed < len(rows) else None)
-    return day.cut(rows, agreed, original.whole_until_ns)
+def _restored(ours: list[Stretch], store: Store, end_ns: int, to_end: bool) -> list[Stretch]:
+    """A frame's rows of one date, between what the store has before and after them.
+
+    A row that was filtered out from among them is a gap. If the store lacks any, this is empty.
+    """
+    date, partition = ours[0].date, store.decoder.partition
+    every, restored = np.concatenate([each.rows for each in ours]), []
+    keys, unmatched = [parquet.label(key) for key in np.unique(every[partition])], len(every)
+    for stretch in stretches(store, keys, date=date, to_end=to_end):
+        rows, same = stretch.rows, (stretch.stream, "") if stretch.date == date else ()
+        mine = np.concatenate([every[:0], *(each.rows for each in ours if each.stream in same)])
+        at = pd.Index(rows["seq"]).get_indexer(mine["seq"])
+        matches = (at >= 0) & (np.r_[rows["ts"], 0][at] == mine["ts"])  # a restart repeats numbers
+        at, unmatched = at[matches], unmatched - matches.sum()
+        rows[at], numbers = mine[matches], (0, 0)
+        market = rows[partition] == np.zeros_like(rows[partition][:1])
+        keep = np.ones(len(rows), bool)
+        if store.decoder.series:  # the store gave whole roots
+            directory = opra.Directory()
+            count = directory.number(every).max() + 1
+            keep = market | (directory.number(rows) < count)
+        lacking = np.zeros(len(rows), bool)
+        if len(at):
+            numbers = int(rows["seq"][at.min()]), int(rows["seq"][at.max()]) + 1
+            lacking[at.min() : at.max()], lacking[at] = True, False
+        lacking &= keep & ~market
+        keep &= ~lacking
+        place = np.r_[0, np.cumsum(keep)]
+        gaps = stretch.gaps + [(row, 0) for row in np.flatnonzero(lacking)[:1]]
+        gaps = sorted((int(place[row]), before_ns) for row, before_ns in gaps)
+        shown = stretch._replace(chain=(date, stretch.chain), window=(0, end_ns), numbers=numbers)
+        restored.append(shown._replace(rows=rows[keep], gaps=gaps))
+    return [] if unmatched else restored

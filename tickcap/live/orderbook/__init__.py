@@ -39,13 +39,16 @@ class OrderBook:
     """The books of every instrument on one stream, built from batches of `RECORD` in order.
 
     With `repair`, a degraded book drops the orders that a later one crosses, or that an execution
-    passes over, unless the stock is halted. `rules` says why.
+    passes over, unless the stock is halted. `rules` says why. A book that starts `mid_day` has
+    missed the news of which stocks are halted, so it takes each for halted until it trades.
     """
 
-    def __init__(self, repair: bool = False) -> None:
+    def __init__(self, repair: bool = False, mid_day: bool = False) -> None:
+        self._blank = np.zeros(1, LADDER)
+        self._blank["halted"] = mid_day
         self._book = Book(
             orders=_aligned(256, ORDER),
-            ladders=np.zeros(16, LADDER),
+            ladders=self._blank.repeat(16),
             rungs=np.zeros(256, RUNG),
             queue=np.zeros(0, rules.QUEUED),
             totals=np.zeros(1, rules.TOTALS),
@@ -137,7 +140,8 @@ class OrderBook:
     def _enlarge(self, locate: int) -> None:
         book, totals = self._book, self._totals
         if 2 * locate >= len(book.ladders):
-            self._book = book._replace(ladders=_doubled(book.ladders))
+            more = self._blank.repeat(len(book.ladders))
+            self._book = book._replace(ladders=np.concatenate([book.ladders, more]))
         elif 4 * totals["slots"] >= len(book.orders):
             self._book = book._replace(orders=_aligned(2 * len(book.orders), ORDER))
             rehash(book.orders, self._book.orders)
@@ -145,14 +149,12 @@ class OrderBook:
             self._book = book._replace(queue=np.empty(4 * len(book.orders), rules.QUEUED))
             rules.requeue(self._book, self._resting())
         else:
-            self._book = book._replace(rungs=_doubled(book.rungs))
+            self._book = book._replace(
+                rungs=np.concatenate([book.rungs, np.zeros_like(book.rungs)])
+            )
 
 
 def _aligned(count: int, dtype: np.dtype) -> np.ndarray:
     """Zeros that start on a cache line, so that no order straddles two."""
     raw = np.zeros(count * dtype.itemsize + 64, np.uint8)
     return np.ndarray(count, dtype, raw, -raw.ctypes.data % 64)
-
-
-def _doubled(rows: np.ndarray) -> np.ndarray:
-    return np.concatenate([rows, np.zeros_like(rows)])
