@@ -46,8 +46,8 @@ class Decoder:
     # back, from a symbol to its partition and series (None if it is only a partition's name).
     spell: Callable[[np.ndarray], tuple[np.ndarray, list[str]]] | None = None
     parse: Callable[[str], tuple[Any, ...] | None] | None = None
-    # Whether a row can be a day's first. Only a file without sequence numbers needs to ask.
-    opens: Callable[[np.void], bool] = lambda row: True
+    # Whether a row, or each of some rows, is the message that opens a day.
+    opens: Callable[[Any], Any] = lambda rows: np.zeros(rows.shape, bool)
 
     letters: tuple[str, ...] = ()  # one-byte fields that hold a character
     days: tuple[str, ...] = ()  # fields that count days since 1970

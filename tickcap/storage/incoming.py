@@ -141,18 +141,20 @@ class Calendar:
             yield day, messages.take(part), rows[part]
 
     def by_clock(self, rows: np.ndarray) -> Iterator[tuple[str, slice]]:
-        """TotalView names no date. Its clock has passed midnight where it falls by half a day."""
-        ts, midnights = rows["ts"].copy(), []
+        """TotalView names no date. Its clock has passed midnight where it falls by half a day,
+        unless the receive time says that it has not."""
+        ts, first = rows["ts"].copy(), 0
         if len(ts) and max(self.last_ts, ts.max()) - ts.min() > DAY_NS // 2:
             timed = np.flatnonzero((LENGTHS[rows["kind"]] > 0) & (ts < DAY_NS))  # the rest is noise
             ts = np.r_[self.last_ts, ts[timed]]
-            midnights = timed[np.diff(ts) < -DAY_NS // 2].tolist()
-        self.last_ts = int(ts[-1]) if len(ts) else self.last_ts
-        for n, (first, end) in enumerate(pairwise([0, *midnights, len(rows)])):
-            if n:
-                self.day = str(np.datetime64(self.day) + 1)
-            if first < end:
-                yield self.day, slice(first, end)
+            for row in timed[np.diff(ts) < -DAY_NS // 2].tolist():
+                if not 0 < rows["recv"][row] < dates.midnight_ns(self.day) + 22 * HOUR_NS:
+                    if first < row:
+                        yield self.day, slice(first, row)
+                    self.day, first = str(np.datetime64(self.day) + 1), row
+        if len(rows):
+            self.last_ts = int(ts[-1])
+            yield self.day, slice(first, None)
 
 
 def _refuse_another_day(stream: str, day: str, rows: np.ndarray) -> None:

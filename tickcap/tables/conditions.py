@@ -36,7 +36,7 @@ def standing(trades: np.ndarray) -> np.ndarray:
     stands, suspects = ~cancels, np.arange(len(trades))
     for name in _SERIES:  # only a series with a cancellation needs the slow loop
         suspects = suspects[np.isin(trades[name][suspects], trades[name][cancels])]
-    of_series, alike = defaultdict(list), defaultdict(list)
+    of_series, alike = defaultdict[object, list[int]](list), defaultdict[object, list[int]](list)
     keys = (trades[suspects][names].tolist() for names in (_SERIES, _DETAILS))
     for i, series, details in zip(suspects.tolist(), *keys, strict=True):
         earlier, matches = of_series[series], alike[series, details]

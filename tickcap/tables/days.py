@@ -149,7 +149,9 @@ class Days:
         for closed_ns in ts[opra.is_control(stretch.rows, opra.END_OF_DAY)].tolist():
             self.closed_ns.setdefault(key, closed_ns)
         closed_ns, test = self.closed_ns.get(key, FOREVER), np.zeros(len(ts), bool)
-        hours = [(closed_ns + 1, NIGHT_TESTS_NS[1] if closed_ns < NIGHT_TESTS_NS[0] else FOREVER)]
+        hours: list[tuple[float, float]] = [
+            (closed_ns + 1, NIGHT_TESTS_NS[1] if closed_ns < NIGHT_TESTS_NS[0] else FOREVER)
+        ]
         for port in map(int, re.findall(r":(\d+)", stretch.stream)):
             hours += [TESTS_NS[ports] for ports in TESTS_NS if port in ports]
         for start_ns, end_ns in hours:

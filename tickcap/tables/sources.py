@@ -111,15 +111,12 @@ def _numbered(
 
     Only on a wire does number 1 begin a numbering. A BinaryFILE counts from 1 wherever it was cut.
     """
-    rows, seq, midnight_ns = (
-        stretch.rows,
-        stretch.rows["seq"].copy(),
-        dates.midnight_ns(stretch.date),
-    )
+    rows, midnight_ns = stretch.rows, dates.midnight_ns(stretch.date)
+    seq, ts = rows["seq"].copy(), rows["ts"]
     epoch = stretch.messages.epoch if stretch.messages else 0
     jumped = stretch.decoder is opra.DECODER and opra.is_control(rows[:1], opra.RESET).any()
     opens, renames = wired and (seq[0] <= 1 or jumped), wired and bool(stretch.decoder.directory)
-    edges = *seq[[0, -1]].tolist(), *(rows["ts"][[0, -1]] + midnight_ns).tolist()
+    edges = int(seq[0]), int(seq[-1]), midnight_ns + int(ts[0]), midnight_ns + int(ts[-1])
     span = Span(stretch.stream, stretch.date, epoch, *edges, opens, renames, addresses)
     chain, earlier = chains.add(span)
     steps = np.flatnonzero(seq[1:] - seq[:-1] != 1) + 1
@@ -209,7 +206,7 @@ def _frame(
         with suppress(TickcapError, OSError):
             restored = _restored(ours, store, end_ns, to_end) if store else []
         ours.sort(key=lambda stretch: stretch.rows["ts"][0])
-        yield from restored or (_numbered(s, chains, s.rows["recv"].any())[0] for s in ours)
+        yield from restored or (_numbered(s, chains, bool(s.rows["recv"].any()))[0] for s in ours)
 
 
 def _decoder_of(source: pd.DataFrame) -> Decoder:
