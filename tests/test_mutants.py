@@ -10,15 +10,17 @@ import ast
 import itertools
 import os
 import pickle
+import re
 import resource
 import signal
 import sys
 import types
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import plain
 import pytest
+from exercises import needed
 from runner import binds, uses
 
 from tickcap import teach
@@ -104,7 +106,7 @@ def mutants(source):
 
 
 def difference(source, mutant):
-    old, new = source.splitlines(), mutant.splitlines()
+    old, new = ast.unparse(ast.parse(source)).splitlines(), mutant.splitlines()
     at = next(n for n, (a, b) in enumerate(itertools.zip_longest(old, new)) if a != b)
     return f"`{old[at].strip()}` -> " + (f"`{new[at].strip()}`" if len(new) >= len(old) else "cut")
 
@@ -221,54 +223,21 @@ def statements(name):
             yield from ((solving and label, node) for node in ast.parse(code).body)
 
 
-def altered(node):
-    """The names whose objects a statement may change: `a.append(1)` and `b[0] = 1`."""
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return set()
-    inner = [*ast.walk(node)]
-    targets = [
-        n.value.func for n in inner if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call)
-    ]
-    targets += [n for n in inner if isinstance(getattr(n, "ctx", None), ast.Store)]
-    holders = [n.value for n in targets if isinstance(n, ast.Attribute | ast.Subscript)]
-    return {n.id for holder in holders for n in ast.walk(holder) if isinstance(n, ast.Name)}
-
-
-def needed(nodes, names):
-    """The places of the statements that these names depend on. A whole chapter is slow to run."""
-    modules = set().union(
-        *(binds(ast.unparse(n)) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom))
-    )
-    kept = []
-    for at, node in reversed([*enumerate(nodes)]):
-        source = ast.unparse(node)
-        if (binds(source) | altered(node) - modules) & names:
-            kept.insert(0, at)
-            replaces = isinstance(node, ast.Assign | ast.FunctionDef | ast.ClassDef)
-            names = names - (binds(source) if replaces else set()) | uses(source)
-    return kept
-
-
-def exercises(name, scope):
-    """Run what a chapter's checks need. Yields each check, its solution's name and its source."""
-    labels, nodes = zip(*statements(name), strict=True)
-    defined = {
-        (label, n.name) for label, n in zip(labels, nodes, strict=True) if hasattr(n, "name")
-    }
-    asked, wanted = {}, set()
-    for at, node in enumerate(nodes):
-        test = node.test if labels[at] and isinstance(node, ast.Assert) else None
+def exercises(name):
+    """Each check, with its solution's name and source, and the least code that makes them both."""
+    imports, earlier, own = [], [], defaultdict(list)
+    for label, node in statements(name):
+        test = node.test if label and isinstance(node, ast.Assert) else None
         for call in getattr(test, "values", [test]):  # `assert check(f) and check(g)`
-            names = [ast.unparse(each) for each in getattr(call, "args", [])]
-            if len(names) == 1 and (labels[at], names[0]) in defined:
-                asked.setdefault(at, []).append((ast.unparse(call.func), names[0]))
-                wanted |= {*needed(nodes[:at], uses(ast.unparse(call)))}
-    for at, node in enumerate(nodes):
-        if at in wanted:
-            exec(ast.unparse(node), scope)
-        for check, solution in asked.get(at, []):
-            own = [nodes[n] for n in needed(nodes[:at], {solution}) if labels[n] == labels[at]]
-            yield eval(check, scope), solution, "\n".join(map(ast.unparse, own))
+            given = [ast.unparse(each) for each in getattr(call, "args", [])]
+            source = needed(own[label], {*given})
+            if len(given) == 1 and re.search(rf"(?m)^(def|class) {re.escape(given[0])}\b", source):
+                setup = needed(earlier, uses(ast.unparse(call)))
+                first = needed(imports, uses(f"{setup}\n{ast.unparse(call)}"))
+                yield ast.unparse(call.func), given[0], source, f"{first}\n{setup}"
+        is_import = isinstance(node, ast.Import | ast.ImportFrom)
+        (imports if is_import else earlier).append(ast.unparse(node))
+        own[label].append(ast.unparse(node))
 
 
 def fate(mutant, name, scope, check, known):
@@ -304,7 +273,9 @@ def test_every_mutant_that_behaves_differently_is_refused(name, monkeypatch, cap
     monkeypatch.setattr(checks, "MAX_LINES", 100_000)
     monkeypatch.setitem(sys.modules, "chapter", chapter)
     scope, counts, faults, notes = vars(chapter), Counter(), [], []
-    for check, solution, source in exercises(name, scope):
+    for expression, solution, source, setup in exercises(name):
+        exec(setup, scope)
+        check = eval(expression, scope)
         is_grader = isinstance(check, types.FunctionType)
         generate = INPUTS[check] if is_grader else generators[id(check)]
         assert check(scope[solution])

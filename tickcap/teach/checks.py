@@ -26,8 +26,8 @@ import numpy as np
 from tickcap.teach.words import spell
 
 GENERATED = 200  # cases: enough to meet a fault that shows once in thirty, 999 times in 1,000
-# One call of a learner's code is taken to be endless after this many lines, a hundred times what
-# any model solution needs. The seconds are for a loop whose lines are slow.
+# One call of a learner's code is taken to be endless after this many lines, which is about a second
+# and twenty times what any model solution needs. The seconds are for a loop whose lines are slow.
 MAX_LINES, MAX_SECONDS = 2_000_000, 10
 MAX_PRINTED = 1000  # characters of the failing call's printing: about a screen
 WIDTH = 70  # characters. In a longer result, the place where it goes wrong is pointed out
@@ -180,7 +180,8 @@ def compare(attempt: Any, call: Callable[[], Any], due: Any, asked: Callable[[],
     """None if a call of the learner's code gives what is due, or else its `Fault`.
 
     Its printing is kept back. Lines are counted as a debugger would count them, since a browser's
-    Python has neither signals nor threads with which to stop a loop.
+    Python has neither signals nor threads with which to stop a loop. That cannot stop one long call
+    of C, nor a loop that catches everything with a bare `except:`.
     """
     lines, deadline, printed = itertools.count(), time.monotonic() + MAX_SECONDS, _Printed()
 

@@ -19,7 +19,8 @@ from tickcap.teach.words import spell
 from tickcap.wire.copies import ANNOUNCED, copies_in
 from tickcap.wire.framing import mold
 
-Script = tuple[tuple[int, int, int], ...]  # each packet's time in µs, first number and count
+# The packets of a scenario: each one's time in µs, first number and count.
+Script = tuple[tuple[int, int, int], ...]
 HOLD = 500  # µs, in the named scenarios. Random ones vary it, so that it cannot be assumed
 
 SCENARIOS: dict[str, Script] = {
@@ -99,7 +100,7 @@ def _packets() -> FunctionCheck:
     bodies = [[], [b"a"], [b""], [b"a", b"bc"], [b"", b"a"], [b"a" * 256], [b""] * 256]
     sound = [mold("GRADER", first, body) for first in (1, 2**16, 2**32, 2**63) for body in bodies]
     sound += [mold("GRADER", 1, end=True), mold(b"\xff" * 10, 1, [b"\xff"])]
-    short = [packet for packet in sound if len(packet) < 30]
+    short = [packet for packet in sound if len(packet) < 256]  # the long ones add only time
     corrupt = [packet[:size] for packet in short for size in range(len(packet))]
     corrupt += [packet + b"a" for packet in short]
     first = function(parsed, zip(sound), generate, show)
@@ -121,6 +122,7 @@ def _columns() -> FunctionCheck:
     def generate(rng: np.random.Generator) -> tuple[list[int]]:
         return ([int(rng.integers(2**bits)) for bits in rng.integers(63, size=rng.integers(3, 7))],)
 
+    # Steps between these lie each side of a byte's limit, and beyond a float's and an int64's.
     edges = (0, 1, 63, 64, 65, 8192, 2**32, 1_790_602_200_000_000_001, 2**64 - 1)
     columns = [[*values] for n in (0, 1, 2) for values in itertools.product(edges, repeat=n)]
     return function(encoded, zip(columns), generate)
@@ -131,7 +133,7 @@ def _messages(first: int, count: int) -> list[bytes]:
 
 
 @cache
-def _judge(hold: int, script: Script) -> list[list[tuple[int, bytes | None]]]:
+def _due(hold: int, script: Script) -> list[list[tuple[int, bytes | None]]]:
     """What the package's arbiter passes on at each packet, and then at the end."""
     real, steps, start = Arbiter(first=script[0][1]), [], script[0][1]
     for packet in [*script, None]:
@@ -152,7 +154,7 @@ def _judge(hold: int, script: Script) -> list[list[tuple[int, bytes | None]]]:
 
 def _replay(make: Callable[[int], Any], hold: int, script: Script) -> Any:
     calls = [("receive", now, first, _messages(first, count)) for now, first, count in script]
-    return play(make, (hold,), [*calls, ("finish",)], _judge(hold, script))
+    return play(make, (hold,), [*calls, ("finish",)], _due(hold, script))
 
 
 def play(make: Any, settings: tuple[int, ...], calls: list[Any], due: Iterable[Any]) -> Any:
@@ -176,11 +178,11 @@ def _random_script(dice: Random) -> tuple[int, Script]:
     """A hold, and two lossy lines that batch the same messages differently, with delays near it."""
     packets: list[tuple[int, int, int]] = []
     hold, start = dice.choice((HOLD, HOLD // 2)), dice.choice((1, 1, 7))
-    for _ in "AB":
+    for _ in "AB":  # each sends eight messages, 125 µs apart, so that a hold spans a few
         first = start
         while first < start + 8:
             count, delay = dice.choice((0, 1, 1, 2, 3)), dice.choice((0, 1, 250, 500, 501))
-            if not packets or dice.random() < 0.6:
+            if not packets or dice.random() < 0.6:  # so lossy that both lines often lose a number
                 packets.append((125 * (first - start + count) + delay, first, count))
             first += count
     return hold, tuple(sorted(packets, key=lambda packet: packet[0]))
@@ -198,6 +200,8 @@ def _lower(script: Script) -> Iterator[Script]:
 
     None has a new heartbeat or a new tie in time, which would hide the fault behind another rule.
     """
+    # Lower one value, or all in its column that are as high, by all it can spare, or half of
+    # that, or a quarter... A time can go down to 0, and a number or a count to 1.
     table = np.array(script, np.int64)
     least_pauses = np.diff(table[:, 0]).clip(max=1)
     for column, floor in enumerate((0, 1, 1)):

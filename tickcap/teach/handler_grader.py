@@ -44,6 +44,8 @@ class ModelReorder:
 
 
 class ModelJoiner:
+    """Unlike the page's solution, it keeps every update, and works the book out afresh."""
+
     def __init__(self) -> None:
         self.last, self.book = -1, dict[int, int]()
         self.heard: dict[int, tuple[int, int]] = {}
@@ -180,6 +182,7 @@ def reorder(make: Callable[..., Any]) -> Verdict:
     """Grade `Reorder(hold, room)`, with `receive(now, number)` and `poll(now)`."""
 
     def random(dice: Random) -> tuple[tuple, Script]:
+        # Multiples of half the hold, give or take 1, so that waits fall on each side of it.
         times = sorted(dice.choice((0, 1, 250)) + 250 * dice.randrange(6) for _ in range(12))
         steps = (f"{now}:{dice.randint(1, 9)}" if dice.random() < 0.7 else now for now in times)
         settings = dice.choice((HOLD, HOLD // 2)), dice.randint(1, 5)
