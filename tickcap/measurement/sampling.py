@@ -24,7 +24,7 @@ from tickcap.health import Report, StreamReport
 from tickcap.measurement import WHOLE_LINE_LOSS
 from tickcap.measurement.traffic import FIRST_PACKETS, Origin, Traffic, batches, inside
 from tickcap.storage.parquet import SORT_ROWS
-from tickcap.support.jit import kernel
+from tickcap.support.grouping import scatter
 from tickcap.support.keys import GOLDEN
 from tickcap.wire.dates import HOUR_NS
 
@@ -232,21 +232,21 @@ class _StoreSampler:
         self.one_in = np.clip(np.minimum(counts, SORT_ROWS) // (4 * RUN), 1, most)
 
     def choose(self, rows: np.ndarray) -> np.ndarray:
-        places = np.searchsorted(self.keys, rows[self.decoder.partition]).astype(np.int64)
-        one_in, period = self.one_in[places], self.period[places]
+        keys = np.searchsorted(self.keys, rows[self.decoder.partition]).astype(np.int64)
+        one_in, period, places = self.one_in[keys], self.period[keys], self._places(keys)
         hashed = np.zeros(len(rows), np.uint64)
-        _number_rows(places, self.next)
         for name in self.decoder.series:
             hashed = (hashed + rows[name].astype(np.uint64)) * GOLDEN
         # A stretch lies in the middle of each period. A series is taken or left by its hash.
         near = abs(places / period % 1 - 0.5) <= self.share * one_in / 2
         return near & ((hashed >> np.uint64(32)).astype(np.int64) % one_in == 0)
 
-
-@kernel
-def _number_rows(places: np.ndarray, following: np.ndarray) -> None:
-    """Replaces each partition's number by its next free place."""
-    for row in range(len(places)):
-        partition = places[row]
-        places[row] = following[partition]
-        following[partition] += 1
+    def _places(self, keys: np.ndarray) -> np.ndarray:
+        """Each row's place in the store's order, given the number of its partition."""
+        counts, rows = np.bincount(keys, minlength=len(self.next)), np.arange(len(keys))
+        starts, order, places = np.cumsum(counts) - counts, np.empty_like(rows), np.empty_like(rows)
+        offsets = np.repeat(self.next - starts, counts)
+        scatter(rows, keys, starts, order)
+        places[order] = rows + offsets
+        self.next += counts
+        return places
