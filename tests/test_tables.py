@@ -1,12 +1,15 @@
 """The tables against the simulator's truth, real order flow, a vendor's book and one another."""
 
+import re
 import runpy
 import shutil
+import tracemalloc
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import venues
 from test_orderbook import add, records
@@ -14,6 +17,7 @@ from test_orderbook import add, records
 import tickcap as tc
 from tickcap import itch
 from tickcap.live.orderbook import TRADE, OrderBook
+from tickcap.tables import conditions
 from tickcap.wire import pillar
 from tickcap.wire.dates import midnight_ns, received
 
@@ -132,7 +136,7 @@ def test_a_frame_is_live_only_as_far_as_it_holds_all_of_its_stocks_messages(two_
     frame = tc.load(folder, "SIMB", date=DAY)
     for whole in (frame, frame.head(500), tc.load(folder, "SIMB", end="09:30:05")):
         assert states(tc.top_of_book(whole)) == {"live"}
-    for late in (frame.tail(500), tc.load(folder, "SIMB", start="09:30:05")):
+    for late in (frame.tail(500), tc.load(folder, "SIMB", start="09:30:05", date=DAY)):
         top = tc.top_of_book(frame)
         same(tc.top_of_book(late), top[top.seq >= late.seq.min()])
     row = frame.index[frame.kind == "D"][300]
@@ -267,6 +271,7 @@ def test_an_interval_keeps_each_stocks_last_row_in_it(lossy):
         (dict(date="2020-01-02"), "2020-01-02"),
         (dict(stream="SIMA"), "symbol="),
         *[(dict(interval=text), "an interval") for text in ("60", "1 fortnight", 0, "-1s", "1ME")],
+        *[(dict(interval=text), "to a day") for text in ("7d", "1W", "25h")],
     ],
 )
 def test_a_bad_question_is_refused_by_every_source(options, words, lossy):
@@ -497,3 +502,143 @@ def test_dollars_changes_every_price_and_nothing_else():
         in_dollars = {name: plain[name].astype(float) / 10_000 for name in prices.split()}
         assert len(plain) > 0
         same(table(source, dollars=True), plain.assign(**in_dollars))
+
+
+def test_the_manuals_examples_run_and_its_trade_rules_are_the_codes(tmp_path, monkeypatch):
+    manual, names = (Path(__file__).parents[1] / "docs/tables.md").read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        exec(example, names)
+    assert set(names["hidden"].symbol) == {"SIMB"} and names["hidden"].price.max() < 1000
+    words = ["no", "if alone", "yes", "first"]
+    rows = re.findall(r"^\| `(\w)` \| [^|]* \| (.* \| .* \| .* \| .*) \|$", manual, re.MULTILINE)
+    shown = {letter: tuple(map(words.index, rights.split(" | "))) for letter, rights in rows}
+    assert shown == conditions.CONDITIONS
+
+
+@pytest.mark.parametrize(
+    ("name", "cents", "bar"),
+    [
+        ("late-reports", [200, 205, 120], [200, 205, 120, 205]),
+        ("cancel-not-the-last", [200, 230, 205], [200, 230, 200, 205]),
+        ("evening-test", [200, 201], [200, 201, 200, 201]),
+        ("overnight", [200, 201], [200, 201, 200, 201]),
+    ],
+)
+def test_the_shared_days_of_option_trades(name, cents, bar, shared, tmp_path):
+    tc.store(capture := shared / f"days/opra-{name}.pcap", tmp_path)
+    for source in (capture, tmp_path, tc.load(tmp_path)):
+        trades, bars = tc.trades(source), tc.bars(source, "1d")
+        assert (trades.price // 100).tolist() == cents and states(trades) | states(bars) == {"live"}
+        found = [bars.open.iloc[0], bars.high.max(), bars.low.min(), bars.close.iloc[-1]]
+        assert [price // 100 for price in found] == bar and bars.volume.sum() == len(cents)
+
+
+def option_trades(address, *sent):
+    """A capture of (number, hour, cents) trades. In place of cents, a letter is a control."""
+    series = dict(root="SPY", month="A", day=15, year=27, strike_scale="I", strike=4, scale="B")
+    frames = []
+    for seq, hour, what in sent:
+        ns = midnight_ns(DAY) + round(hour * 3600) * 10**9
+        if isinstance(what, str):
+            message = pillar.encode("H", type=what)
+        else:
+            message = pillar.encode("a", type="I", qty=1, price=what, **series)
+        frames.append((ns + 1000, venues.frame(address, pillar.block(seq, ns, message))))
+    return venues.capture(frames)
+
+
+@pytest.mark.parametrize(
+    ("address", "sent", "real"),
+    [
+        (venues.A, [(1, 10, 1), (2, 18.1, "J"), (0, 19.75, "C"), (1, 20, 9)], [1]),
+        (venues.A, [(1, 10, 1), (2, 11.6, "J"), (3, 17, 9), (0, 19.75, "C"), (1, 20, 2)], [1, 2]),
+        (venues.A, [(1, 10, 1), (2, 18.1, "J"), (3, 19, 9), (0, 25.5, "C"), (1, 34, 2)], [1, 2]),
+        ("224.0.204.7:45007", [(1, 10, 1), (0, 19.75, "C"), (1, 20, 9)], [1]),  # no End of Day
+        ("224.0.200.1:48001", [(1, 17, 9), (0, 19.75, "C"), (1, 20, 2)], [2]),
+    ],
+)
+def test_test_data_is_told_by_the_end_of_day_or_the_clock(address, sent, real, tmp_path):
+    tc.store(capture := option_trades(address, *sent), tmp_path)
+    for source in (capture, tmp_path, tc.load(tmp_path, "SPY")):
+        assert (tc.trades(source).price // 100).tolist() == real
+        assert states(tc.bars(source, "1d")) == {"live"}
+
+
+def test_a_day_of_25_hours_has_one_daily_bar():
+    sunday = (midnight_ns("2026-11-01") - midnight_ns(DAY)) / 3600e9
+    capture = option_trades(
+        venues.A, (1, sunday + 21, 1), (2, sunday + 24.5, 2), (3, sunday + 25, 3)
+    )
+    bars = tc.bars(capture, "1d")
+    assert bars.ts.tolist() == [at("00:00", "2026-11-01"), at("00:00", "2026-11-02")]
+    assert bars.volume.tolist() == [2, 1]
+
+
+def mold(sent, address=venues.A, session=b"SESSION001", first=0, name="x.pcap"):
+    """A capture of (number, kind, fields), a second apart from `first` seconds after 09:30."""
+    packets = []
+    for n, (seq, kind, fields) in enumerate(sent, first):
+        ts = venues.T0 - midnight_ns(DAY) + n * 10**9
+        message = itch.encode(kind, ts=ts, locate=1, **fields)
+        body = (1).to_bytes(2) + len(message).to_bytes(2) + message
+        packets.append((venues.T0 + n * 10**9, session + seq.to_bytes(8) + body))
+    return venues.capture(venues.line(packets, address), name)
+
+
+def adds(numbers, side="B", price=5):
+    return [
+        (n, "A", dict(stock="X", ref=100 * price + n, side=side, qty=1, price=price))
+        for n in numbers
+    ]
+
+
+@pytest.mark.parametrize(("first", "after"), [(1, "live"), (41, "degraded"), (51, "degraded")])
+def test_a_restart_whose_first_messages_are_lost_is_a_gap(first, after, tmp_path):
+    capture = mold(adds(range(1, 91)) + adds(range(first, first + 30), price=6))
+    tc.store(capture, tmp_path)
+    for source in (capture, tmp_path, tc.load(tmp_path)):
+        assert tc.top_of_book(source).state.tolist() == ["live"] * 90 + [after] * 30
+
+
+@pytest.mark.parametrize(("first", "after"), [(1, "live"), (11, "live"), (5, "degraded")])
+def test_a_renamed_session_keeps_its_book_but_another_exchange_does_not(first, after, tmp_path):
+    morning = mold(adds(range(1, 11)))
+    later = partial(mold, adds(range(first, first + 5), price=4), session=b"SESSION000", name="y")
+    files = [later(first=20), morning]
+    for file in files:
+        tc.store(file, tmp_path)
+    for source in (files, files[::-1], tmp_path, tc.load(tmp_path)):
+        book = tc.depth(source, 2).iloc[-1]
+        assert (book.bid_qty_1, book.bid_qty_2, book.state) == (10, 5, after)
+    for other in (later(first=5), later(first=20, address=venues.B)):
+        with pytest.raises(tc.TickcapError, match="choose with stream="):
+            tc.top_of_book([morning, other])
+
+
+def test_a_capture_that_begins_in_a_halt_keeps_its_crossed_orders_until_trading_resumes(tmp_path):
+    resumed = [(54, "H", dict(stock="X", state="T")), *adds([55], "S", 5)]
+    capture = mold(adds([51, 52]) + adds([53], "S", 4) + resumed)
+    tc.store(capture, tmp_path)
+    for source in (capture, tmp_path, tc.load(tmp_path), tc.normalise(capture)):
+        assert tc.top_of_book(source).bid_qty.tolist() == [1, 2, 2, 0]
+
+
+def test_a_deep_book_sampled_rarely_needs_little_memory():
+    events = tc.normalise(tc.simulate(2, instruments=20).truth)
+    tc.depth(events[:100], 100)
+    pool = pa.proxy_memory_pool(usual := pa.default_memory_pool())
+    pa.set_memory_pool(pool), tracemalloc.start()
+    try:
+        assert len(tc.depth(events, 100, interval="1min")) < 100
+        peak = tracemalloc.get_traced_memory()[1] + pool.max_memory()
+    finally:
+        pa.set_memory_pool(usual), tracemalloc.stop()
+    assert peak < 80e6 < len(events) * 100 * 48 / 2
+
+
+def test_a_store_of_the_best_refuses_quotes_and_says_where_they_are(tmp_path):
+    tc.store(tc.simulate(0.002, feed="options").truth, tmp_path, keep="best")
+    for source in (tmp_path, tc.load(tmp_path)):
+        with pytest.raises(tc.TickcapError, match="rebuilt from the archive"):
+            tc.quotes(source)

@@ -8,6 +8,7 @@ import datetime
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +22,7 @@ from tickcap.errors import TickcapError
 from tickcap.feed.decoder import Decoder
 from tickcap.storage import parquet
 from tickcap.storage.log import DayLog, Store
-from tickcap.storage.pieces import Epoch, File, directory, epochs
+from tickcap.storage.pieces import Epoch, directory, epochs
 from tickcap.storage.place import Json
 from tickcap.storage.spans import Chains, Span
 from tickcap.support.several import listed
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 Symbols = str | int | Iterable[str | int] | None
 Window = tuple[int, int]  # from one time up to, and not including, another
 ALWAYS, NEVER = (0, FOREVER), (0, 0)
+_DEGRADED = ["ts", "symbol", "degraded"]  # enough to see whether a window has an unknown best
 _LATEST_TS = 2**48  # TotalView's times have 48 bits, so they may run three days past their date
 
 
@@ -143,44 +145,38 @@ class _Selection:
 
         With `market` they include the messages of no instrument.
         """
+        start_ns, end_ns = window
         for file in (file for piece in part.epoch.pieces for file in piece.files):
             names = {None, file.key, part.symbols.get(file.key)}
             whole = bool(names & self.wanted) or (market and not file.key)
-            if whole or file.key in self.series:
-                series = [] if whole else list(self.series[file.key])
-                for table in self._tables(part.log, file, window, series, columns):
-                    yield file.key, table
-
-    def _tables(
-        self, day: DayLog, file: File, window: Window, series: list[str], columns: Any
-    ) -> Iterator[pa.Table]:
-        start_ns, end_ns = window
-        if file.last_ns < start_ns or end_ns <= file.first_ns:
-            return
-        self.read["files"] += 1
-        where: parquet.Where = {"ts": [(start_ns, end_ns - 1)]}
-        where["symbol"] = [(name, name) for name in series]
-        for table in day.read(file, where, columns):
-            self.read["rows"] += len(table)
-            ts = table["ts"].cast(pa.int64()).to_numpy()
-            keep = (start_ns <= ts) & (ts < end_ns)
-            if series:
-                keep &= pc.is_in(table["symbol"], parquet.text(series)).to_numpy()
-            yield table if keep.all() else table.filter(keep)
+            series = [] if whole else list(self.series.get(file.key, ()))
+            if not (whole or series) or file.last_ns < start_ns or end_ns <= file.first_ns:
+                continue
+            self.read["files"] += 1
+            where: parquet.Where = {"ts": [(start_ns, end_ns - 1)]}
+            where["symbol"] = [(name, name) for name in series]
+            for table in part.log.read(file, where, columns):
+                self.read["rows"] += len(table)
+                ts = table["ts"].cast(pa.int64()).to_numpy()
+                keep = (start_ns <= ts) & (ts < end_ns)
+                if series:
+                    keep &= pc.is_in(table["symbol"], parquet.text(series)).to_numpy()
+                yield file.key, table if keep.all() else table.filter(keep)
 
     def replay(
         self, number: int, chain: list[_Part], end_ns: int, sparse_ns: int = 0
     ) -> Iterator[Stretch]:
         """A chain's rows from its start until `end_ns`, with those of no instrument.
 
-        Before `sparse_ns`, only the option quotes that still bear on the best are kept.
+        Before `sparse_ns` a row group gives only each series' last quote with each indicator. That
+        is enough to know the best, and keeps a short window late in the day small in memory.
         """
         decoder, follower = self.decoder, opra.Follower()
-        for part in chain:
+        for part, later in zip_longest(chain, chain[1:]):
             keys, tables = [], []
             for key, table in self.tables(part, (0, end_ns), None, market=True):
                 if key and sparse_ns and pc.max(table["ts"]).value < sparse_ns:
-                    letters = table.select(["symbol", "indicator"]).to_pandas()
+                    letters = table.select(["symbol", "kind", "indicator"]).to_pandas()
                     table = table.filter(~letters.duplicated(keep="last").to_numpy())
                 keys.append(key.encode("latin-1") if isinstance(key, str) else key)
                 tables.append(table)
@@ -190,21 +186,20 @@ class _Selection:
                 rows = parquet.from_arrow(pa.concat_tables(tables), midnight_ns, decoder)
                 rows[decoder.partition] = np.repeat(keys, [len(table) for table in tables])
                 rows = rows.take(np.argsort(rows["seq"], kind="stable"))
-            gaps, seq = [], rows["seq"].copy()
-            earlier_ns = part.earlier.last_ns if part.earlier else 0
-            if span.lacks_start(part.earlier):
-                gaps.append((0, earlier_ns))
-            for gap in part.epoch.gaps:
+            seq, earlier_ns = rows["seq"].copy(), part.earlier.last_ns if part.earlier else 0
+            gaps = [(0, earlier_ns)] if span.lacks_start(part.earlier) else []
+            # A gap at midnight may have been filled under the other date: `lacks_start` knows.
+            least = span.first if span.shares_numbers(part.earlier) else 0
+            most = span.last if later and later.span.shares_numbers(span) else 2**64
+            for gap in (gap for gap in part.epoch.gaps if least <= gap[0] <= most):
                 before_ns = earlier_ns if gap[0] < span.first else part.epoch.around(gap)[0]
                 gaps.append((int(np.searchsorted(seq, np.uint64(gap[0]))), before_ns or 0))
             if self.in_several_runs(chain):
                 if not span.shares_numbers(part.earlier):
                     follower.renumber(rows, span.first)
                 follower.follow(rows, [row for row, _ in gaps], span.last)
-            yield Stretch(
-                number, span.stream, span.date, decoder, rows, gaps, part.symbols,
-                window=part.window,
-            )  # fmt: skip
+            stretch = Stretch(number, span.stream, span.date, decoder, rows, gaps, part.symbols)
+            yield stretch._replace(window=part.window)
 
     def in_several_runs(self, chain: list[_Part]) -> bool:
         """Whether these are options that came in parts, none of which knew the others' quotes."""
@@ -214,24 +209,20 @@ class _Selection:
         self, chain: list[_Part], columns: list[str]
     ) -> Iterator[tuple[_Part, int | str, pa.Table]]:
         """What `load` returns of a chain. Only a best that is unknown needs a replay."""
-        if not (self.in_several_runs(chain) and set(columns) & set(self.decoder.inferred)):
-            yield from ((p, *each) for p in chain for each in self.tables(p, p.window, columns))
-            return
-        found = [list(self.tables(part, part.window, None)) for part in chain]
-        every = [table for tables in found for _, table in tables]
-        known = not any(pc.max(table["degraded"]).as_py() for table in every)
+        flags = (t for part in chain for _, t in self.tables(part, part.window, _DEGRADED))
+        stale = self.in_several_runs(chain) and set(columns) & set(self.decoder.inferred)
+        stale = stale and any(pc.max(table["degraded"]).as_py() for table in flags)
         start_ns = min((part.window[0] for part in chain if part.window != NEVER), default=0)
         replayed = self.replay(0, chain, max(part.window[1] for part in chain), start_ns)
-        for part, tables in zip(chain, found, strict=True):
-            rows = None if known else next(replayed).rows
-            seq = None if rows is None else rows["seq"].copy()
-            for key, table in tables:
-                if rows is not None and seq is not None:
+        for part in chain:
+            rows = next(replayed).rows if stale else np.empty(0, self.decoder.row)
+            seq, midnight_ns = rows["seq"].copy(), dates.midnight_ns(part.span.date)
+            for key, table in self.tables(part, part.window, columns):
+                if stale:
                     again = rows[np.searchsorted(seq, table["seq"].to_numpy())]
-                    midnight_ns = dates.midnight_ns(part.span.date)
                     fresh = parquet.to_arrow(again, part.span.stream, midnight_ns, self.decoder)
                     table = fresh.select(table.column_names).cast(table.schema)
-                yield part, key, table.select(columns)
+                yield part, key, table
 
 
 def stretches(

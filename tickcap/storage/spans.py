@@ -26,7 +26,7 @@ class Span(NamedTuple):
     last_ns: int
     opens: bool  # the numbering is known to begin here
     renames: bool  # it is of an order feed on a wire, whose session may take a new name
-    addresses: Collection[str]  # of its lines, if the capture has them
+    addresses: Collection[str] = ()  # of its lines, if the capture has them
 
     def continues(self, earlier: "Span") -> bool:
         silence_ns = self.first_ns - earlier.last_ns

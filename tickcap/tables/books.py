@@ -55,10 +55,7 @@ def top_of_book(
         for run, book in replay(runs(source, found.query))
     )
     for run, tops in ahead(played, 2):  # the book is the slowest stage, so it gets a thread
-        found.add(run, tops, QUOTE if run.day.decoder is itch.DECODER else BEST)
-    for day in found.parts:
-        if day.decoder is not itch.DECODER:  # as in `quotes`
-            day.losses_ns.clear()
+        found.add(run, tops, QUOTE if run.day.decoder is itch.DECODER else (*BEST, "degraded"))
 
     def values(day: Day, top: Columns) -> dict[str, Any]:
         if day.decoder is not itch.DECODER:

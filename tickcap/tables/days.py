@@ -45,6 +45,7 @@ class Day:
     losses_ns: list[int] = field(default_factory=list)  # a message is missing after each of these
     symbols: dict[int, str] = field(default_factory=dict)  # by locate
     unknown_orders: int = 0
+    void: bool = False  # it is being read again, so its rows are not to be shown
 
     @property
     def whole_until_ns(self) -> int:
@@ -130,6 +131,12 @@ class Days:
             for part, whole in parts:
                 kept = rows[part] if real is None else rows[part][real[part]]
                 yield Run(day, kept, whole, midnight_ns, window, stretch.numbers, stretch.messages)
+
+    def forget(self) -> None:
+        """Void every day that has come from captures."""
+        for day in self.namings:
+            day.void = True
+        self.current, self.closed_ns = {}, {}
 
     def _learn_symbols(self, day: Day, stretch: Stretch, part: slice) -> None:
         """A new day may give out its locates anew."""

@@ -49,7 +49,6 @@ def messages(
         rows = rows[rows["kind"] == ord(kind)]
         at = np.searchsorted(batch.seq, rows["seq"])
         more = {"raw": batch.data[batch.start[at, None] + offsets]}
-        more["degraded"] = np.full(len(rows), not run.whole)
         if "length" in _layout(day, kind):
             sizes = zip(at, _field(day, kind, "length", more["raw"]), strict=True)
             tails = (batch.payload(row)[len(offsets) :][:size] for row, size in sizes)

@@ -20,7 +20,6 @@ from tickcap.wire.dates import DAY_NS, HOUR_NS
 
 Columns = dict[str, np.ndarray]
 Interval = str | int | timedelta | np.timedelta64
-STAMP = ("seq", "ts", "recv", "degraded")
 STATE = pd.CategoricalDtype(["live", "degraded"])
 _NAT = np.iinfo(np.int64).min
 _LETTERS = parquet.text(["", *map(chr, range(1, 256))])
@@ -92,11 +91,13 @@ class Collector:
         self.parts: dict[Day, list[Columns]] = {}
 
     def add(self, run: Run, rows: np.ndarray, names: Iterable[str], **more: np.ndarray) -> None:
-        """Keep the fields of `rows` that are in `names`, those that every table has, and `more`."""
+        """Keep the fields of `rows` that are in `names`, those that every table has, and `more`.
+
+        A row is degraded after a gap, unless `names` has the rows' own field "degraded".
+        """
         day, (start_ns, end_ns), (first, end) = run.day, run.window, run.numbers
-        columns = {
-            n: more[n] if n in more else rows[n].copy() for n in (*day.keys, *STAMP, *names, *more)
-        }
+        columns = {name: rows[name].copy() for name in (*day.keys, "seq", "ts", "recv", *names)}
+        columns |= more | {"after_gap": np.full(len(rows), not run.whole)}
         ts, seq = columns["ts"], columns["seq"]
         shown = (start_ns <= ts) & (ts < end_ns) & (first <= seq) & (seq < end)
         if self.query.symbol is not None:
@@ -116,12 +117,18 @@ class Collector:
     def frame(self, values: Callable[[Day, Columns], dict[str, Any]]) -> pd.DataFrame:
         """The rows in order of time. `values` makes the columns that are a table's own."""
         frames, clocks, query = [], [], self.query
-        days = [day for day, parts in self.parts.items() if any(len(p["ts"]) for p in parts)]
-        for day in sorted(days, key=lambda day: day.stream) or list(self.parts)[:1]:
+        days = sorted((day for day in self.parts if not day.void), key=lambda day: day.stream)
+        if len({(day.decoder, day.dated) for day in days}) > 1:
+            raise TickcapError(
+                "the source mixes feeds, or has dates for only some: choose with stream="
+            )
+        for day in [day for day in days if any(len(p["ts"]) for p in self.parts[day])] or days[:1]:
             columns = _joined(self.parts[day])
             if query.symbol is not None:
                 columns = take(columns, day.pick(columns, query.symbol))
-            degraded = np.logical_or(columns["degraded"], columns["ts"] > day.whole_until_ns)
+            degraded = columns.get(
+                "degraded", columns["after_gap"] | (columns["ts"] > day.whole_until_ns)
+            )
             state = pd.Categorical.from_codes(degraded.view(np.int8), dtype=STATE, validate=False)
             every = _head(day, columns) | values(day, columns) | {"state": state}
             every |= {n: c.column(query.dollars) for n, c in every.items() if isinstance(c, Prices)}
@@ -135,7 +142,7 @@ class Collector:
         if self.every_ns:
             frame = frame.drop_duplicates(["symbol", "slot"], keep="last", ignore_index=True)
             del frame["slot"]
-        frame.attrs["unknown_orders"] = sum(day.unknown_orders for day in self.parts)
+        frame.attrs["unknown_orders"] = sum(day.unknown_orders for day in days)
         return frame
 
 

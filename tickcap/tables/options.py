@@ -33,7 +33,8 @@ def quotes(
     """OPRA's quotes, each with the national best bid and offer that it left.
 
     `symbol` is a root, such as "SPY", an OSI symbol, or several. A row is `degraded` while a side
-    of the best is unknown. The other arguments are those of `top_of_book`.
+    of the best is unknown, and no longer, since a quote that states it afresh makes good any gap.
+    The other arguments are those of `top_of_book`.
     """
     found = Collector(Query(stream, **options), interval)
     if (store := store_of(source, found.query)) and store.keep == "best":
@@ -45,9 +46,7 @@ def quotes(
         if run.day.decoder is not opra.DECODER:
             raise TickcapError(f"{run.day.decoder.name} has orders, not quotes: try tc.top_of_book")
         rows = run.rows[np.isin(run.rows["kind"], list(b"qk"))]
-        found.add(run, rows, (*CODES, *QUOTE, *BEST, *_HOLDERS))
-    for day in found.parts:  # a quote that states the best afresh makes good any gap
-        day.losses_ns.clear()
+        found.add(run, rows, (*CODES, *QUOTE, *BEST, *_HOLDERS, "degraded"))
 
     def values(_: Day, rows: Columns) -> dict[str, Any]:
         codes = {name: letters(rows[name]) for name in CODES}

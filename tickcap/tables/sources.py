@@ -11,9 +11,10 @@ its store's rows.
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeAlias
 
@@ -104,10 +105,8 @@ def _chosen(found: Iterator[Run], query: Query) -> Iterator[Run]:
         raise TickcapError(f"the source has no instrument {min(map(repr, unmet))}{hint}")
 
 
-def _numbered(
-    stretch: Stretch, chains: Chains, wired: bool, addresses: Collection[str] = ()
-) -> tuple[Stretch, Span, Span | None]:
-    """A stretch with the chain and gaps that its numbers show; its span; and the one before.
+def _numbered(stretch: Stretch, chains: Chains, wired: bool) -> tuple[Stretch, Span]:
+    """A stretch with the chain and the gaps that its numbers show, and its span.
 
     Only on a wire does number 1 begin a numbering. A BinaryFILE counts from 1 wherever it was cut.
     """
@@ -117,54 +116,68 @@ def _numbered(
     jumped = stretch.decoder is opra.DECODER and opra.is_control(rows[:1], opra.RESET).any()
     opens, renames = wired and (seq[0] <= 1 or jumped), wired and bool(stretch.decoder.directory)
     edges = int(seq[0]), int(seq[-1]), midnight_ns + int(ts[0]), midnight_ns + int(ts[-1])
-    span = Span(stretch.stream, stretch.date, epoch, *edges, opens, renames, addresses)
+    span = Span(stretch.stream, stretch.date, epoch, *edges, bool(opens), renames)
     chain, earlier = chains.add(span)
     steps = np.flatnonzero(seq[1:] - seq[:-1] != 1) + 1
     gaps = steps[seq[steps] > 1].tolist()  # back to 1 is a restart, and all 0 is no numbering
     gaps = [(row, 0) for row in [0] * span.lacks_start(earlier) + gaps]
-    return stretch._replace(chain=chain, gaps=gaps), span, earlier
+    return stretch._replace(chain=chain, gaps=gaps), span
 
 
 def _captures(feed: Feed, days: Days) -> Iterator[Run]:
-    """One pass over the files, and one more for each further order feed of the same date.
+    """One pass over the files will do, unless a date turns out to have several order feeds.
 
-    That must be a session under its next name, whose first batches may come before the old name's
-    last. Anything else is another exchange, or the same one twice. OPRA's channels are one feed.
+    Those must be one session under a run of names, and are then read again in order of time, since
+    their batches may come mixed. Anything else is another exchange, or the same one twice.
     """
-    query, asked = days.query, Query(start=feed.start, end=feed.end)
+    window = Query(start=feed.start, end=feed.end)
     feed = feed if (feed.start, feed.end) == (None, None) else replace(feed, start=None, end=None)
-    chains, calendars, passes = Chains(), dict[str, tuple[Calendar, bool]](), [query.stream]
-    addresses, ends = defaultdict[str, set[str]](set), dict[tuple[str, int], tuple[Day, Span]]()
-    for stream in passes:
-        for decoder, batch, batch_rows in decoders.batches(feed, stream):
-            name, wired = batch.stream, batch.framing is not None
-            if len(batch_rows) and name not in calendars:
-                first = first_day(feed, batch, batch_rows, query.date)
-                others = [dated and calendar.day for calendar, dated in calendars.values()]
-                if decoder.directory and any(not (first and day) or day == first for day in others):
-                    passes.append(name)
-                calendars[name] = Calendar(first or ANY_DATE), first is not None
-            if not len(batch_rows) or (name != stream and name in passes):
-                continue
-            calendar, dated = calendars[name]
-            for date, messages, rows in calendar.split(batch, batch_rows):
-                stretch = Stretch(
-                    0, name, date, decoder, rows, [], {}, messages, dated, asked.window(date, dated)
-                )
-                stretch, span, earlier = _numbered(stretch, chains, wired, addresses[name])
-                if stream != query.stream and earlier is None:
-                    choice = ", ".join(sorted(calendars))
-                    raise TickcapError(f"a book holds one stream, so choose with stream=: {choice}")
-                yield from days.cut(stretch)
-                ends[name, span.epoch] = days.current[stretch.chain], span
-        for name in calendars:
-            addresses[name].update(feed.report.streams[name].addresses)
-    for (name, epoch), (day, span) in ends.items():  # only a heartbeat shows a loss at the end
-        if any(
-            gap.epoch == epoch and gap.first > span.last for gap in feed.report.streams[name].holes
-        ):
-            day.losses_ns.append(span.last_ns)
+    edges = yield from _pass(feed, days.query.stream, window, days, Chains())
+    edges.sort(key=lambda spans: spans[0].first_ns)
+    rivals = [(last, first) for (_, last), (first, _) in pairwise(edges) if first.date <= last.date]
+    if not all(first.continues(last) for last, first in rivals):
+        choice = ", ".join(sorted(first.stream for first, _ in edges))
+        raise TickcapError(f"a book holds one stream, so choose with stream=: {choice}")
+    if rivals:
+        days.forget()
+        chains = Chains()
+        for first, _ in edges:
+            yield from _pass(feed, first.stream, window, days, chains)
     yield from _cut(iter([]), days)
+
+
+def _pass(
+    feed: Feed, stream: str | None, window: Query, days: Days, chains: Chains
+) -> Generator[Run, None, list[tuple[Span, Span]]]:
+    """The runs of a feed, or of one stream. Returns each order feed's first span and its last."""
+    calendars, edges = dict[str, tuple[Calendar, bool]](), dict[str, tuple[Span, Span]]()
+    ends: dict[tuple[str, int], tuple[Day, Span]] = {}  # of each numbering
+    for decoder, batch, batch_rows in decoders.batches(feed, stream):
+        if not len(batch_rows):
+            continue
+        if (name := batch.stream) not in calendars:
+            first = first_day(feed, batch, batch_rows, days.query.date)
+            calendars[name] = Calendar(first or ANY_DATE), first is not None
+        calendar, dated = calendars[name]
+        for date, messages, rows in calendar.split(batch, batch_rows):
+            shown = window.window(date, dated)
+            stretch = Stretch(0, name, date, decoder, rows, [], {}, messages, dated, shown)
+            stretch, span = _numbered(stretch, chains, wired=batch.framing is not None)
+            yield from days.cut(stretch)
+            ends[name, span.epoch] = days.current[stretch.chain], span
+            if decoder.directory:
+                edges[name] = edges.get(name, [span])[0], span
+    streams = feed.report.streams
+    for (name, epoch), (day, span) in ends.items():  # only a heartbeat shows a loss at the end
+        if any(gap.epoch == epoch and gap.first > span.last for gap in streams[name].holes):
+            day.losses_ns.append(span.last_ns)
+    return [
+        (
+            first._replace(addresses=streams[name].addresses),
+            last._replace(addresses=streams[name].addresses),
+        )
+        for name, (first, last) in edges.items()
+    ]
 
 
 def _records(rows: np.ndarray, query: Query) -> Iterator[Stretch]:

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from tickcap import itch
-from tickcap.errors import TickcapError
 from tickcap.live.orderbook import BREAK, LEVEL, TRADE
 from tickcap.tables import conditions, frames
 from tickcap.tables.books import replay
@@ -88,10 +87,7 @@ def _standing(source: Ticks, query: Query) -> Iterator[Run]:
             rows = rows[rows["kind"] != LEVEL]
         else:
             rows = run.rows[run.rows["kind"] == ord("a")]
-            rows["degraded"] = not run.whole
         days[run.day].append(run._replace(rows=rows, messages=None))
-    if len({day.decoder for day in days}) > 1:
-        raise TickcapError("the source has both stocks and options: choose with stream=")
     for day, parts in days.items():
         rows = np.concatenate([run.rows for run in parts])
         if day.decoder is itch.DECODER:
