@@ -178,8 +178,8 @@ def test_tables_join_with_one_another_and_with_the_store_as_they_are(lossy):
 
 def test_bars_are_those_that_pandas_makes_of_the_trades(lossy):
     capture, _, _ = lossy
-    tape = tc.trades(capture).assign(value=lambda t: t.price * t.qty)
-    groups = tape.groupby([tape.ts.dt.floor("2s"), "symbol"])
+    trades = tc.trades(capture).assign(value=lambda t: t.price * t.qty)
+    groups = trades.groupby([trades.ts.dt.floor("2s"), "symbol"])
     bars = tc.bars(capture, "2s").set_index(["ts", "symbol"])
     assert (bars[["open", "high", "low", "close"]] == groups.price.ohlc()).all(axis=None)
     assert (bars.volume == groups.qty.sum()).all() and (bars.trades == groups.size()).all()
@@ -376,7 +376,7 @@ def test_every_source_gives_the_same_options(table, tmp_path):
     assert (whole.dtypes[[*keys, "ts"]] == frame.dtypes[[*keys, "ts"]]).all()
 
 
-def test_the_tape_follows_the_rule_of_each_message():
+def test_the_trades_follow_the_rule_of_each_message():
     flow = records(
         add(1, "S", 500, 1000),
         ("E", dict(ref=1, qty=100, ref2=11)),
@@ -389,8 +389,8 @@ def test_the_tape_follows_the_rule_of_each_message():
         ("B", dict(ref2=17)),
         ("E", dict(ref=99, qty=3, ref2=18)),
     )
-    tape = tc.trades(flow).fillna({"price": -1})[["price", "qty"]]
-    assert tape.to_numpy().tolist() == [[1000, 100], [990, 50], [990, 60], [995, 7], [-1, 3]]
+    trades = tc.trades(flow).fillna({"price": -1})[["price", "qty"]]
+    assert trades.to_numpy().tolist() == [[1000, 100], [990, 50], [990, 60], [995, 7], [-1, 3]]
     (bar,) = tc.bars(flow).itertuples()
     assert (bar.open, bar.high, bar.low, bar.close, bar.volume) == (1000, 1000, 990, 995, 220)
     assert bar.unpriced == 3 and bar.vwap == pytest.approx((100_000 + 110 * 990 + 7 * 995) / 217)

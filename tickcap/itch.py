@@ -28,23 +28,25 @@ __all__ = ["FIELDS", "LENGTHS", "RECORD", "batches", "decode", "encode", "normal
 
 # A type with no side keeps its own one-letter code in that field of the record.
 _CODES = {"C": "printable", "S": "event", "H": "state", "Q": "cross", "h": "action"}
-REF, REF2, QTY, PRICE, SIDE, STOCK = range(6)  # the rows of a type's plan...
+REF, REF2, QTY, PRICE, SIDE, STOCK = range(6)  # the rows of a type's places...
 AT, SIZE = range(2)  # ...and its columns
 HEADER = 11  # bytes that every type begins with: its letter, locate, tracking number and time
+_SAMPLE = 1000  # messages by which a stream is judged: enough that a few corrupt ones do not decide
+_LEAST_BYTES = 20  # of a capture, for each message: a delete and its length take 21
 _GUESS = min(1 << 27, sys.maxsize >> 9)  # records: the most to make room for in advance
 
 
-def _plan() -> np.ndarray:
+def _places() -> np.ndarray:
     """For each type, the offset and size of its ref, ref2, qty, price, side and stock."""
-    plan = np.zeros((256, 6, 2), np.int64)
+    places = np.zeros((256, 6, 2), np.int64)
     for kind, fields in FIELDS.items():
         second = "new_ref" if kind == "U" else "match"
         names = ("ref", second, "qty", "price", _CODES.get(kind, "side"), "stock")
-        plan[ord(kind)] = [fields.get(name, (0, 0)) for name in names]
-    return plan
+        places[ord(kind)] = [fields.get(name, (0, 0)) for name in names]
+    return places
 
 
-_PLAN = _plan()
+_PLACES = _places()
 
 
 @kernel
@@ -54,17 +56,18 @@ def _decode(m: Copies, records: np.ndarray) -> bool:
     sound = True
     for i in range(len(start)):
         at, record = start[i], records[i]
+        # `index` makes a subscript unsigned, which spares the test for a negative one.
         kind = index(load_be(data, at, min(size[i], 1)))
         whole, header = size[i] >= LENGTHS[kind], size[i] >= HEADER
-        plan = _PLAN[kind if whole else index(0)]  # no type is 0, so its plan reads nothing
+        places = _PLACES[kind if whole else index(0)]  # no type is 0, so it reads no field
         record["recv"], record["seq"], record["kind"] = recv[i], seq[i], kind
         record["locate"] = load_be(data, at + 1, 2 if header else 0)
         record["ts"] = load_be(data, at + 5, 6 if header else 0)
-        record["ref"] = load_be(data, at + plan[REF, AT], plan[REF, SIZE])
-        record["ref2"] = load_be(data, at + plan[REF2, AT], plan[REF2, SIZE])
-        record["qty"] = load_be(data, at + plan[QTY, AT], plan[QTY, SIZE])
-        record["price"] = load_be(data, at + plan[PRICE, AT], plan[PRICE, SIZE])
-        record["side"] = load_be(data, at + plan[SIDE, AT], plan[SIDE, SIZE])
+        record["ref"] = load_be(data, at + places[REF, AT], places[REF, SIZE])
+        record["ref2"] = load_be(data, at + places[REF2, AT], places[REF2, SIZE])
+        record["qty"] = load_be(data, at + places[QTY, AT], places[QTY, SIZE])
+        record["price"] = load_be(data, at + places[PRICE, AT], places[PRICE, SIZE])
+        record["side"] = load_be(data, at + places[SIDE, AT], places[SIDE, SIZE])
         sound &= whole & (LENGTHS[kind] > 0) & (record["price"] >= 0) & (record["qty"] >= 0)
     return sound
 
@@ -103,7 +106,7 @@ def decode(messages: Messages) -> np.ndarray:
 
 def _objection(messages: Messages) -> str:
     """Why a stream is not TotalView, or "". Others share its letters, but not lengths and times."""
-    first = messages.take(slice(1000))
+    first = messages.take(slice(_SAMPLE))
     records = np.empty(len(first.seq), RECORD)
     _fill(first, records)
     lengths, present = LENGTHS[records["kind"]], first.size > 0
@@ -121,7 +124,7 @@ def symbols(messages: Messages) -> dict[int, str]:
     """The symbol of each locate, from every message that names one: a directory may be missing."""
     present = messages.size > 0
     data, at, size = messages.data, messages.start[present], messages.size[present]
-    stock = _PLAN[:, STOCK, AT]  # where each type has its symbol, or 0
+    stock = _PLACES[:, STOCK, AT]  # where each type has its symbol, or 0
     at = at[(stock[data[at]] > 0) & (size >= LENGTHS[data[at]])]
     locates = data[at + 1].astype(np.int64) << 8 | data[at + 2]
     where = np.zeros(1 << 16, np.int64)  # of each locate's symbol in the data
@@ -163,7 +166,9 @@ def normalise(source: Feed | Files, stream: str | None = None) -> np.ndarray:
     feed = as_feed(source)
     report, count = Report(feed.hold_ns), 0
     # Memory that is never written costs nothing, so guess high and give the rest back.
-    records = np.empty(min(max(capture.size for capture in feed.captures) // 20, _GUESS), RECORD)
+    records = np.empty(
+        min(max(capture.size for capture in feed.captures) // _LEAST_BYTES, _GUESS), RECORD
+    )
 
     def room(rows: int, _: np.dtype) -> np.ndarray:
         nonlocal records

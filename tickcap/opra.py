@@ -102,6 +102,7 @@ _OFFSETS = _offsets()
 
 @inline
 def _whole(message: np.ndarray, offset: int, size: int) -> int:
+    """A whole number. With its top bit set it would be negative, and is bad."""
     if not offset:
         return MISSING
     value: int = load_be(message, offset, size)
@@ -120,6 +121,7 @@ def _price(message: np.ndarray, offset: int, size: int, scale: int) -> int:
 
 @inline
 def _root(message: np.ndarray, offset: int, size: int) -> int:
+    """The letters as one number, without their padding. A space among them is bad."""
     root = 0
     for at in range(offset + size - 1, offset - 1, -1):
         if message[at] > ord("~") or (root and message[at] <= _SPACE):
@@ -221,6 +223,7 @@ class Directory:
         self.keys = Keys.empty(256, 2)
 
     def number(self, rows: np.ndarray) -> np.ndarray:
+        # A key is two words: the root, and the rest. An expiry has 17 bits, and either may be -1.
         rest = (rows["strike"] + 1) << 18 | (rows["expiry"] + 1) << 1 | (rows["right"] == _PUT)
         roots, numbers = rows["root"].view(np.int64).copy(), np.empty(len(rows), np.int64)
         _look_up(self.keys, roots, rest, numbers)

@@ -210,8 +210,8 @@ class _Selection:
     ) -> Iterator[tuple[_Part, int | str, pa.Table]]:
         """What `load` returns of a chain. Only a best that is unknown needs a replay."""
         flags = (t for part in chain for _, t in self.tables(part, part.window, _DEGRADED))
-        stale = self.in_several_runs(chain) and set(columns) & set(self.decoder.inferred)
-        stale = stale and any(pc.max(table["degraded"]).as_py() for table in flags)
+        doubted = self.in_several_runs(chain) and set(columns) & set(self.decoder.inferred)
+        stale = doubted and any(pc.max(table["degraded"]).as_py() for table in flags)
         start_ns = min((part.window[0] for part in chain if part.window != NEVER), default=0)
         replayed = self.replay(0, chain, max(part.window[1] for part in chain), start_ns)
         for part in chain:

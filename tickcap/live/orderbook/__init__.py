@@ -32,6 +32,7 @@ TOP = np.dtype([
 ], align=True)  # fmt: skip
 """An instrument's best prices after a message. An empty side is all zeros."""
 
+_CACHE_LINE = 64  # bytes
 _NOTHING = Reports(np.empty(0, CHANGE), np.empty(0, TOP), np.empty((0, 2, 0, 3), np.int64), 0)
 
 
@@ -84,7 +85,7 @@ class OrderBook:
         self._totals["degraded"] = 1
 
     def apply(self, records: np.ndarray) -> np.ndarray:
-        """Apply records, and return what they did to levels and to the tape, as `CHANGE` rows."""
+        """Apply records, and return the changes of levels and the trades, as `CHANGE` rows."""
         evictions = len(self) + len(records) if self._totals["repairs"] else 0  # at most
         changes = scratch(2 * len(records) + evictions, dtype=CHANGE)
         return changes[: self._play(records, _NOTHING._replace(changes=changes))]
@@ -109,7 +110,7 @@ class OrderBook:
         rows = self._book.orders[self._resting()]
         adds, place = np.zeros(len(rows), RECORD), rows["place"]
         adds["kind"], adds["ref"], adds["qty"] = ADD, rows["ref"], rows["shares"]
-        adds["locate"], adds["price"] = place >> 33, place & PRICE
+        adds["locate"], adds["price"] = place >> 33, place & PRICE  # see `orders.place_of`
         adds["side"] = np.where(place >> 32 & 1, SELL, BUY)
         return adds if locate is None else adds[adds["locate"] == locate]
 
@@ -142,7 +143,7 @@ class OrderBook:
         if 2 * locate >= len(book.ladders):
             more = self._blank.repeat(len(book.ladders))
             self._book = book._replace(ladders=np.concatenate([book.ladders, more]))
-        elif 4 * totals["slots"] >= len(book.orders):
+        elif rules.SLOTS_PER_ORDER * totals["slots"] >= len(book.orders):
             self._book = book._replace(orders=_aligned(2 * len(book.orders), ORDER))
             rehash(book.orders, self._book.orders)
         elif totals["degraded"] and totals["repairs"] and totals["arrivals"] >= len(book.queue):
@@ -156,5 +157,5 @@ class OrderBook:
 
 def _aligned(count: int, dtype: np.dtype) -> np.ndarray:
     """Zeros that start on a cache line, so that no order straddles two."""
-    raw = np.zeros(count * dtype.itemsize + 64, np.uint8)
-    return np.ndarray(count, dtype, raw, -raw.ctypes.data % 64)
+    raw = np.zeros(count * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(count, dtype, raw, -raw.ctypes.data % _CACHE_LINE)

@@ -15,6 +15,7 @@ LADDER = np.dtype([("start", "i8"), ("end", "i8"), ("limit", "i8"), ("halted", "
 RUNG = np.dtype([("rank", "i8"), ("qty", "i8"), ("orders", "i4"), ("newest", "i4")])
 NOBODY = -1  # in place of an order's `arrival`
 _FLOOR = -(2**40)  # a rank below all others
+_STRIDE = 32  # rungs to skip at a time, so that an order far from the top needs no long walk
 
 
 @inline
@@ -39,8 +40,8 @@ def best(ladder: Any, rungs: np.ndarray) -> Any:
 def find_rung(ladder: Any, rungs: np.ndarray, rank: int) -> int:
     """Where the rung of this rank is. If there was none, there is now."""
     at = ladder["end"] - 1
-    while at - 32 > ladder["start"] and rungs[index(at - 32)]["rank"] > rank:
-        at -= 32  # strides, for an order far from the top
+    while at - _STRIDE > ladder["start"] and rungs[index(at - _STRIDE)]["rank"] > rank:
+        at -= _STRIDE
     while rungs[index(at)]["rank"] > rank:
         at -= 1
     if rungs[index(at)]["rank"] != rank:
@@ -89,7 +90,7 @@ def make_room(ladder: Any, rungs: np.ndarray, totals: Any) -> bool:
     for at in range(ladder["start"], ladder["end"]):
         kept += rungs[at]["qty"] > 0
     start, limit = ladder["start"], ladder["limit"]
-    if 3 * kept >= limit - start:
+    if 3 * kept >= limit - start:  # a third is in use, so another sweep would soon be due
         start, limit = totals["rungs"], totals["rungs"] + max(2 * (limit - start), 16)
         if limit > len(rungs):
             return False

@@ -11,6 +11,9 @@ table, so that a wrong guess never costs a trade its price.
 
 Some exchanges, such as PSX, share out an execution by size and not by age. There, supposed ghosts
 come back to be executed or deleted. So age counts only until those outnumber the ghosts.
+
+`index(i)` makes a subscript unsigned. That spares the compiled code a test for a negative one,
+which Python would count from the end.
 """
 
 from typing import Any, NamedTuple
@@ -29,13 +32,16 @@ from tickcap.live.orderbook.ladders import (
     trim,
 )
 from tickcap.live.orderbook.orders import PRICE, find, free, home, mix, place_of, side_of
-from tickcap.support.jit import index, inline, kernel, prefetch, rare
+from tickcap.support.jit import index, inline, kernel, prefetch
 
 LEVEL, TRADE, BREAK, BUY, SELL = b"LTBBS"
 ADD, EXECUTE, EXECUTE_AT, DELETE, REPLACE, HIDDEN, CROSS, ACTION = b"AECDUPQH"
 PRINTABLE, TRADING = b"YT"
 _ADDS = np.isin(np.arange(256), list(b"AF"))
 _TAKES = np.isin(np.arange(256), list(b"ECXDU"))  # the types that name an earlier order
+SLOTS_PER_ORDER = 4  # in the hash table, at least, so that a probe seldom meets another order
+_CACHED_SLOTS = 1 << 13  # 256 kB: a hash table this small stays in the processor's cache
+_FAR, _NEAR = 16, 8  # how many messages ahead to prefetch: enough to cover a fetch from memory
 
 QUEUED = np.dtype([("ref", "u8"), ("ahead", "i8")])
 TOTALS = np.dtype([
@@ -83,11 +89,11 @@ def play(book: Book, records: np.ndarray, out: Reports) -> int:
         place = place_of(side, record["price"])
         rests = (_ADDS[kind] | (known & (kind == REPLACE))) & (record["qty"] > 0)
         executes = known & (kind == EXECUTE)
-        if rare(_TAKES[kind] != known):
+        if _TAKES[kind] != known:
             _note_unknown(totals, record)
         if len(out.changes):
             _report_trade(book, out, record, order["place"] if executes else place)
-        if rare(kind == ACTION):
+        if kind == ACTION:
             book.ladders[2 * locate]["halted"] = record["side"] != TRADING
 
         ghosts = totals["ghosts"]
@@ -98,13 +104,13 @@ def play(book: Book, records: np.ndarray, out: Reports) -> int:
                 _evict_from(book, out, record, side ^ 1, ~rank_of(place))  # what it would cross
         shows = totals["ghosts"] > ghosts
 
-        idle = kind == REPLACE and _is_same(order, place, record["qty"])
+        unchanged = kind == REPLACE and _is_same(order, place, record["qty"])
         if known:
-            shows |= _take(book, out, record, slot) and not idle
+            shows |= _take(book, out, record, slot) and not unchanged
         if rests:
             ref = record["ref2"] if known else record["ref"]
             slot = find(book.orders, ref) if known else slot
-            shows |= _rest(book, out, record, slot, ref, place) and not idle
+            shows |= _rest(book, out, record, slot, ref, place) and not unchanged
         if shows and out.depth:
             _report_top(book, out, record, side)
     return len(records)
@@ -132,7 +138,7 @@ def _take(book: Book, out: Reports, record: Any, slot: int) -> bool:
 def _rest(book: Book, out: Reports, record: Any, slot: int, ref: int, place: int) -> bool:
     """Put a new order in its slot and on its level. Returns whether that shows."""
     order, totals = book.orders[index(slot)], book.totals[0]
-    if rare(order["shares"] > 0):  # a reference in use: the first order stands
+    if order["shares"] > 0:  # a reference in use: the first order stands
         _note_unknown(totals, record)
         return False
     order["ref"], order["shares"], order["place"] = ref, record["qty"], place
@@ -282,23 +288,27 @@ def _report_top(book: Book, out: Reports, record: Any, side: int) -> None:
 
 @inline
 def _has_room(book: Book, locate: Any, side: int) -> bool:
-    """Whether the arrays can take one more order. `OrderBook._enlarge` answers each want."""
+    """Whether the arrays can take one more order. `OrderBook._enlarge` enlarges the one that cannot."""
     totals = book.totals[0]
-    if rare(2 * locate >= len(book.ladders) or 4 * totals["slots"] >= len(book.orders)):
+    if 2 * locate >= len(book.ladders) or SLOTS_PER_ORDER * totals["slots"] >= len(book.orders):
         return False
     if _under_repair(totals) and totals["arrivals"] >= len(book.queue):
         return False
     ladder = book.ladders[index(side)]
-    if rare(ladder["end"] == ladder["limit"]):
+    if ladder["end"] == ladder["limit"]:
         return make_room(ladder, book.rungs, totals)
     return True
 
 
 @inline
 def _look_ahead(book: Book, records: np.ndarray, i: int) -> None:
-    """With many instruments every message misses the cache, unless we ask early."""
-    if len(book.orders) > 1 << 13 and i + 16 < len(records):
-        far, near = records[index(i + 16)], records[index(i + 8)]
+    """With many instruments every message misses the cache, unless we ask early.
+
+    On a simulated session of 9,000 instruments this halves the time of `play`. First we ask for an
+    order's slot and its instrument's ladders, and once those have come, for the ladders' top rungs.
+    """
+    if len(book.orders) > _CACHED_SLOTS and i + _FAR < len(records):
+        far, near = records[index(i + _FAR)], records[index(i + _NEAR)]
         slot = home(book.orders, far["ref"])
         prefetch(book.orders, slot)
         prefetch(book.orders, slot + 2)  # the next cache line, into which a probe may run
