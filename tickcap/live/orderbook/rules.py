@@ -288,7 +288,7 @@ def _report_top(book: Book, out: Reports, record: Any, side: int) -> None:
 
 @inline
 def _has_room(book: Book, locate: Any, side: int) -> bool:
-    """Whether the arrays can take one more order. `OrderBook._enlarge` enlarges the one that cannot."""
+    """Whether the arrays can take one more order. If not, `OrderBook._enlarge` makes room."""
     totals = book.totals[0]
     if 2 * locate >= len(book.ladders) or SLOTS_PER_ORDER * totals["slots"] >= len(book.orders):
         return False
