@@ -8,6 +8,7 @@ mutants that seemed equivalent: read those, for one that is not shows what a gen
 
 import ast
 import itertools
+import mmap
 import os
 import pickle
 import re
@@ -29,9 +30,9 @@ from tickcap.wire.framing import mold
 
 SOURCES = {source.stem: source for source in plain.chapters()}
 FURTHER = 1000  # inputs
-# What becomes of a mutant, and the status with which its process says so. One that the check itself
-# cannot stop is stuck inside a single call of C, such as `set(range(10**12))`.
-FATES = {10: "refused", 11: "equivalent", 12: "survived", -signal.SIGPROF: "stuck in C"}
+# What becomes of a mutant. One that the check itself cannot stop is stuck inside one call of C,
+# such as `set(range(10**12))`.
+FATES = ["untried", "refused", "equivalent", "survived", "crashed the check", "stuck in C"]
 
 
 # Mutants
@@ -240,22 +241,39 @@ def exercises(name):
         own[label].append(ast.unparse(node))
 
 
-def fate(mutant, name, scope, check, known):
-    """Tried in a process of its own, which is ended if the mutant takes all the time or memory."""
-    if pid := os.fork():
-        return FATES.get(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), "crashed the check")
-    status = 10
-    try:
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-        signal.setitimer(signal.ITIMER_PROF, 2)
-        exec(mutant, scope)
-        status = 1
-        status = 12 if check(scope[name]) else 10
-        signal.signal(signal.SIGPROF, lambda *_: os._exit(status))
-        if status == 12 and all(checks.same(behaviour(scope[name], x), y) for x, y in known):
-            status = 11
-    finally:
-        os._exit(status)
+def fates(sources, name, scope, check, known):
+    """Tried in a child process, which is ended and replaced if one takes all the time or memory."""
+    found = mmap.mmap(-1, len(sources))  # shared with the child
+
+    def note(at, fate):
+        found[at] = FATES.index(fate)
+
+    def try_one(at):
+        signal.setitimer(signal.ITIMER_PROF, 3)
+        names = dict(scope)
+        note(at, "refused")  # if it cannot even be defined
+        exec(sources[at], names)
+        note(at, "stuck in C")
+        try:
+            passed = check(names[name])
+        except Exception:
+            return note(at, "crashed the check")
+        note(at, "survived" if passed else "refused")
+        if passed and all(checks.same(behaviour(names[name], x), y) for x, y in known):
+            note(at, "equivalent")
+
+    while (start := found.find(b"\0", 0)) >= 0:
+        if pid := os.fork():
+            os.waitpid(pid, 0)
+            continue
+        try:
+            note(start, "crashed the check")  # so that each child gets at least one further
+            resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+            for at in range(start, len(sources)):
+                try_one(at)
+        finally:
+            os._exit(0)
+    return [FATES[code] for code in found[:]]
 
 
 @pytest.mark.slow
@@ -286,9 +304,10 @@ def test_every_mutant_that_behaves_differently_is_refused(name, monkeypatch, cap
         rng = np.random.default_rng(1)
         inputs = [pickle.dumps(generate(rng)) for _ in range(FURTHER)]
         known = [(given, behaviour(scope[solution], given)) for given in inputs]
-        assert fate(source, solution, scope, check, known) == "equivalent"
-        for mutant in mutants(source):
-            outcome = fate(mutant, solution, scope, check, known)
+        changed = mutants(source)
+        control, *outcomes = fates([source, *changed], solution, scope, check, known)
+        assert control == "equivalent"
+        for mutant, outcome in zip(changed, outcomes, strict=True):
             counts.update(["mutants", outcome])
             if outcome != "refused":
                 said = f"{solution}: {outcome}: {difference(source, mutant)}"
