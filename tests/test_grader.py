@@ -225,9 +225,9 @@ def test_a_slip_that_no_named_scenario_shows_is_found_in_a_random_one():
         ('">QH"', '">qH"', "expected: (9223372036854775808, [])"),
         ('">QH"', '">4xIH"', "expected: (4294967296, [])"),
         ("0 if count == 0xFFFF else count", "count", "0000000000000001 ffff"),
-        ("packet[at : at + 2]", "packet[at + 1 : at + 2]", "these 278 bytes"),
+        ("packet[at : at + 2]", "packet[at + 1 : at + 2]", "length 278:"),
         ("at != len", "at < len", "expected: raises ValueError"),
-        ("at != len", "at > len", "these 21 bytes"),
+        ("at != len", "at > len", "length 21:"),
         ("len(packet) < 20", "False", "yours:    raises error: unpack_from requires"),
     ],
 )

@@ -95,7 +95,7 @@ def _packets() -> FunctionCheck:
     def show(packet: bytes) -> str:
         header = (packet[:10].hex(), packet[10:18].hex(), packet[18:20].hex())
         blocks = spell(packet[20:]) if packet[20:] else ""
-        return f"these {len(packet)} bytes: {' '.join(header)} {blocks}".strip()
+        return f"a packet of length {len(packet)}: {' '.join(header)} {blocks}".rstrip(": ")
 
     bodies = [[], [b"a"], [b""], [b"a", b"bc"], [b"", b"a"], [b"a" * 256], [b""] * 256]
     sound = [mold("GRADER", first, body) for first in (1, 2**16, 2**32, 2**63) for body in bodies]
