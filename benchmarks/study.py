@@ -19,8 +19,8 @@ from sizes import archives, clocks, layouts, options, order_flow, real_feeds, se
 
 from tickcap.prices import data_path, shipped
 
-MIAX, AAPL, OPEN = "miax-tom.pcap.zst", "aapl-20191230.itch", "open-20191230.itch"
-CME, IEX, ARL = "cme-two-lines.pcapng", "iex-deep.pcap.zst", "arl-20250717-orders.csv"
+MIAX, AAPL, OPEN = "miax-tom.pcap", "aapl-20191230.itch", "open-20191230.itch"
+CME, IEX, ARL = "cme-two-lines.pcapng", "iex-deep.pcap", "arl-20250717-orders.csv"
 CME_CHANNELS = "cme-nine-channels.pcap"
 PACKETS, PCAPS = (f"Open-Markets-Initiative/omi-data-{kind}" for kind in ("packets", "pcaps"))
 REPOSITORIES = {
@@ -128,8 +128,9 @@ def main() -> None:
         parser.error(f"no table is called {min(unknown)}: choose from {', '.join(TABLES)}")
     if given.workers < 1:
         parser.error("--workers must be 1 or more")
+    found = {path.name: path for path in given.real.rglob("*")} if given.real else {}
     real = {
-        path.name: path for name in REPOSITORIES if given.real for path in given.real.rglob(name)
+        name: path for name in REPOSITORIES if (path := found.get(name, found.get(f"{name}.zst")))
     }
     if given.real and not real:
         parser.error(f"{given.real} holds none of {', '.join(REPOSITORIES)}")

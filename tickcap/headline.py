@@ -1,48 +1,42 @@
 """The book's answer to its title: what a year of the US options feed takes to keep.
 
-No day of OPRA is public, so `benchmarks/options.py` measures three stand-ins and writes
-`data/options.csv`. Every figure here is the range from the smallest of them to the largest.
+No day of OPRA is public. The central figures are those of the simulated whole, which `make study`
+measures into `data/options.csv`. `data/sensitivity.csv` moves each assumption behind them in turn.
 """
 
-import csv
-from typing import NamedTuple
+from collections.abc import Callable
 
 from tickcap.errors import TickcapError
-from tickcap.prices import data_path, read_volumes
-from tickcap.retention import Bill, cost
+from tickcap.prices import read_volumes, shipped
+from tickcap.retention import cost
 from tickcap.support.markup import Table
 
 PLANNED, OBSERVED = "opra-plan-2026-07", "opra-peak-2026-08"
-EVIDENCE = {
-    "miax": "A real exchange",
-    "resent": "Real quotes as OPRA blocks",
-    "simulated": "The simulated whole",
-}
 COPIES = {
     "captured": "Both lines, as captured",
     "zstd19": "Each under zstd 19",
     "archive": "The archive",
-    "parquet": "The Parquet copy",
-    "both": "Archive and Parquet",
+    "best": "Trades and the best",
+    "archive_and_best": "Archive, trades and the best",
+    "parquet": "Every quote as Parquet",
+    "both": "Archive and every quote",
 }
-# MIAX has one line. Its quiet minute has ten rows a series, so its Parquet is mostly overhead.
-_WITNESSES = {"archive": list(EVIDENCE), "parquet": ["simulated"]}
+_SUMS = {"archive_and_best": ["archive", "best"], "both": ["archive", "parquet"]}
 
 
-class Span(NamedTuple):
-    """A range, which `f"{span:.1f}"` spells as "4.9 to 7.1"."""
+class Estimate(float):
+    """A central figure. `low` and `high` are how far any one assumption was found to move it.
+
+    Only the archive and the store of the best were tried so, and volume is left as it was named.
+    """
 
     low: float
     high: float
 
-    def __format__(self, spec: str) -> str:
-        return " to ".join(dict.fromkeys(format(end, spec) for end in self))
-
 
 def measured() -> dict[str, dict[str, float]]:
     """For each row of `data/options.csv`, its count of `messages`, and the rest per message."""
-    with data_path("options.csv").open(encoding="utf-8", newline="") as file:
-        rows = {row.pop("input"): row for row in csv.DictReader(file)}
+    rows = {row.pop("input"): row for row in shipped("options.csv")}
     return {
         name: {key: int(value) / int(row["messages"]) for key, value in row.items() if value}
         | {"messages": int(row["messages"])}
@@ -50,29 +44,42 @@ def measured() -> dict[str, dict[str, float]]:
     }
 
 
-def bytes_per_message(copy: str = "archive") -> Span:
-    """What one of `COPIES` takes, in the stand-ins that can show it."""
+def _estimate(copy: str, figure: Callable[[float], float]) -> Estimate:
     if copy not in COPIES:
         raise TickcapError(f"copy must be one of {', '.join(COPIES)}, not {copy!r}")
-    if copy == "both":
-        archive, parquet = bytes_per_message("archive"), bytes_per_message("parquet")
-        return Span(archive.low + parquet.low, archive.high + parquet.high)
-    sizes = [measured()[name][copy] for name in _WITNESSES.get(copy, ["resent", "simulated"])]
-    return Span(min(sizes), max(sizes))
+    whole, parts = measured()["simulated"], _SUMS.get(copy, [copy])
+    cases = [whole, *(whole | row for row in shipped("sensitivity.csv"))]
+    sizes = [sum(float(case[part]) for part in parts) for case in cases]
+    estimate = Estimate(figure(sizes[0]))
+    estimate.low, estimate.high = figure(min(sizes)), figure(max(sizes))
+    return estimate
 
 
-def _bills(copy: str, volume: str) -> list[Bill]:
-    return [cost(size, volume=volume) for size in bytes_per_message(copy)]
+def bytes_per_message(copy: str = "archive") -> Estimate:
+    """What one of `COPIES` takes, for each message of the feed."""
+    return _estimate(copy, float)
 
 
-def petabytes(copy: str = "archive", volume: str = PLANNED) -> Span:
+def petabytes(copy: str = "archive", volume: str = PLANNED) -> Estimate:
     """What a year adds, at a volume that `data/volumes.csv` names."""
-    return Span(*(bill.pb_per_year for bill in _bills(copy, volume)))
+    return _estimate(copy, lambda size: cost(size, volume=volume).pb_per_year)
 
 
-def usd_per_year(copy: str = "archive", volume: str = PLANNED) -> Span:
+def usd_per_year(copy: str = "archive", volume: str = PLANNED) -> Estimate:
     """The yearly bill for keeping five years, on `tc.cost`'s default plan."""
-    return Span(*(bill.usd_per_year for bill in _bills(copy, volume)))
+    return _estimate(copy, lambda size: cost(size, volume=volume).usd_per_year)
+
+
+def answer() -> str:
+    """The answer, in three sentences."""
+    room, moving = 1 / petabytes("archive_and_best") - 1, measured()["simulated"]["best_rows"]
+    return (
+        f"At its planned volume, we estimate that every bit of the US options feed fits in "
+        f"{petabytes():.2f} PB a year. A copy to query, of the trades and the best prices, adds "
+        f"{petabytes('best'):.2f} PB, so the two stay under a petabyte. They would pass it if the "
+        f"real feed took {room:.0%} more space than our simulation, as it would if half of its "
+        f"quotes changed the best prices ({moving:.0%} of ours do)."
+    )
 
 
 def table() -> Table:
@@ -82,8 +89,8 @@ def table() -> Table:
         + [f"{petabytes(copy, volume):.2f}" for volume in (PLANNED, OBSERVED)]
         for copy, label in COPIES.items()
     ]
-    columns = ["Copy", "Bytes per message", "PB a year, planned", "PB a year, observed"]
-    volumes = [f"{read_volumes()[name] / 1e9:.0f}" for name in (PLANNED, OBSERVED)]
+    columns = ["Copy", "Bytes per message", "PB a year, planned", "PB a year, peak day"]
+    note = "Planned is {:.0f} billion messages a day. August 2026's peak day had {:.0f} billion."
     return Table(
-        columns, rows, "Planned is {} billion messages a day, and observed {}.".format(*volumes)
+        columns, rows, note.format(*(read_volumes()[n] / 1e9 for n in (PLANNED, OBSERVED)))
     )

@@ -107,8 +107,11 @@ def every_copy(label, lines, folder):
     row = {"input": label, **kept(lines, folder)}
     if "best" in row:
         row["parquet"] = tc.store(lines, folder / "all").bytes
-    samples = [pa.input_stream(line).read(SAMPLE_BYTES) for line in lines]
-    row["captured"] = sum(len(pa.input_stream(line).read()) for line in lines)
+    samples, row["captured"] = [], 0
+    for line in lines:
+        data = tc.read(line).read_bytes()
+        samples.append(data[:SAMPLE_BYTES])
+        row["captured"] += len(data)
     for name, compress in {"zlib6": zlib.compress, "zstd19": pa.Codec("zstd", 19).compress}.items():
         ratio = sum(len(compress(sample)) for sample in samples) / sum(map(len, samples))
         row[name] = round(row["captured"] * ratio)

@@ -18,10 +18,14 @@ from tickcap.sim.dice import Dice
 
 FIFTH = {"messages": 2 * 10**6, "instruments": 35}
 IDS, LENGTH, UNCHANGED = "Transaction ids", "Length of the session", ("Seed", "1")
+SHARE = "Quotes that move the best"
 TRIALS = {  # the longest comes first, so that no core waits for it at the end
     (LENGTH, "54 seconds"): {"messages": 30 * 10**6},
     (LENGTH, "4 seconds"): {"messages": 2 * 10**6},
-    (IDS, "a random one for each message"): FIFTH,
+    (IDS, "a random one for each message"): {},  # whole, since it ends so near a petabyte
+    # Where two exchanges share the best, about half of all quotes move it. Only the store is taken
+    # from this trial, since the feed that we are asking about still has eighteen to archive.
+    (SHARE, "about half"): FIFTH | {"exchanges": 2},
     ("How full blocks are", "sent at once"): FIFTH | {"packing_ns": 0},
     ("How full blocks are", "held for 100 µs"): FIFTH | {"packing_ns": 100_000},
     ("Exchanges", "9"): FIFTH | {"exchanges": 9},
@@ -30,7 +34,6 @@ TRIALS = {  # the longest comes first, so that no core waits for it at the end
     ("Loss on each line", "1%"): FIFTH | {"loss": 0.01},
     **{("Seed", str(seed)): FIFTH | {"seed": seed} for seed in range(1, 6)},
 }
-SHARES = 0.05, 0.5  # of messages that the store of trades and the best keeps
 VOLUMES = {
     "opra-peak-2026-08": "August 2026's busiest day",
     "opra-plan-2027-07": "July 2027's plan",
@@ -79,10 +82,10 @@ def effects(central: str) -> list[dict]:
 
     for label, row in trials.items():
         sizes = each(row, "archive", "best")
-        add(label, "measured", sizes if label[0] == LENGTH else ours + sizes - unchanged)
-    kept, quotes = each(whole, "best_rows")[0], each(whole, "series", "prices").sum()
-    for share in SHARES:
-        add(("Quotes that move the best", f"{share:.0%}"), "calculated", ours * [1, share / kept])
+        if "instruments" in TRIALS[label]:
+            sizes = ours + (sizes - unchanged) * [label[0] != SHARE, 1]
+        add(label, "measured", sizes)
+    quotes = each(whole, "series", "prices").sum()
     for setting, factor in {"half": 0.5, "twice": 2}.items():
         add(
             ("Cost of the quotes", setting),
