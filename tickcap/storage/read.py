@@ -215,13 +215,13 @@ class _Selection:
         start_ns = min((part.window[0] for part in chain if part.window != NEVER), default=0)
         replayed = self.replay(0, chain, max(part.window[1] for part in chain), start_ns)
         for part in chain:
-            rows = next(replayed).rows if stale else np.empty(0, self.decoder.row)
-            seq, midnight_ns = rows["seq"].copy(), dates.midnight_ns(part.span.date)
+            if stale:
+                rows, midnight_ns = next(replayed).rows, dates.midnight_ns(part.span.date)
+                fresh = parquet.to_arrow(rows, part.span.stream, midnight_ns, self.decoder)
             for key, table in self.tables(part, part.window, columns):
                 if stale:
-                    again = rows[np.searchsorted(seq, table["seq"].to_numpy())]
-                    fresh = parquet.to_arrow(again, part.span.stream, midnight_ns, self.decoder)
-                    table = fresh.select(table.column_names).cast(table.schema)
+                    at = np.searchsorted(fresh["seq"].to_numpy(), table["seq"].to_numpy())
+                    table = fresh.select(table.column_names).take(at).cast(table.schema)
                 yield part, key, table
 
 
