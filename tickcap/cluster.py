@@ -72,27 +72,6 @@ def _pack(
     return old.stat().st_size
 
 
-def run(
-    name: str,
-    captures: Sequence[Location],
-    archives: Location | None = None,
-    store: Location | None = None,
-    storage_options: Json | None = None,
-    date: datetime.date | str | None = None,
-    keep: str = "all",
-    **options: Any,
-) -> Done:
-    """One job: pack the captures as `archives/NAME.tcap`, and add their events to `store`."""
-    with TemporaryDirectory(prefix="tickcap-") as folder:
-        files = [_fetch(capture, folder, storage_options) for capture in captures]
-        target, framing = f"{str(archives).rstrip('/')}/{name}.tcap", options.get("framing")
-        size = _pack(files, target, folder, storage_options, framing) if archives else 0
-        if not store:
-            return Done(size, 0, 0)
-        stored = write.store(arbitrate(files, **options), store, date, storage_options, keep=keep)
-        return Done(size, stored.added, stored.already)
-
-
 def backfill(
     jobs: Mapping[str, Sequence[Location]],
     archives: Location | None = None,
@@ -120,8 +99,18 @@ def backfill(
     inspect.signature(arbitrate).bind([], **options)  # refuse a misspelt one now
     if options.get("framing"):  # a worker may not have its file
         options["framing"] = named(options["framing"])
-    options |= dict(archives=archives, store=store, storage_options=storage_options)
-    job = partial(run, date=date, keep=keep, **options)
+
+    def job(name: str, captures: Sequence[Location]) -> Done:
+        with TemporaryDirectory(prefix="tickcap-") as folder:
+            files = [_fetch(capture, folder, storage_options) for capture in captures]
+            target, framing = f"{str(archives).rstrip('/')}/{name}.tcap", options.get("framing")
+            size = _pack(files, target, folder, storage_options, framing) if archives else 0
+            if not store:
+                return Done(size, 0, 0)
+            feed = arbitrate(files, **options)
+            stored = write.store(feed, store, date, storage_options, keep=keep)
+            return Done(size, stored.added, stored.already)
+
     if client is None:
         results = [partial(job, *item) for item in jobs.items()]
     else:  # Dask would take a pure job's second run for its first, and skip it

@@ -23,8 +23,9 @@ TIME = pa.timestamp("ns", "UTC")
 ROW_GROUP = 1 << 16  # the fewest rows that a query by time must read
 SORT_ROWS = 1 << 18  # rows of many series are sorted by series, this many at a time,
 SORT_GROUPS = 32  # and cut into this many row groups,
-SMALL_GROUP = 1 << 12  # but none smaller than this
-CREEPING = ("recv", "seq", "ts", "ref")  # columns that are stored as differences
+SMALL_GROUP = 1 << 12  # but none smaller than this, since each adds 2 kB to the footer
+INCREASING = ("recv", "seq", "ts", "ref")  # columns that are stored as differences
+# The columns that a store of the best splits into their bytes, which makes it 7% smaller.
 SPLIT = ("recv", "seq", "ts", "best_bid", "best_ask", "best_bid_qty", "best_ask_qty")
 DENSE_LEVEL = 9  # of zstd: 3% smaller than level 1, for a tenth more time
 FORMAT_1 = {"qty": np.uint64, "price": np.uint32}  # its files all have these, old and new
@@ -135,26 +136,22 @@ def from_arrow(
 def settings(decoder: Decoder, level: int = 1, dense: bool = False) -> dict[str, Any]:
     """The Parquet writer's arguments. Without Arrow's own schema, readers see plain strings.
 
-    Differences suit the columns that creep, and a dictionary those that repeat. Readers of every
-    age open both. A store of the best is `dense`: a series' rows lie too far apart to creep, so
-    its numbers are split into their bytes, and with so few rows it can afford a slower zstd.
+    Differences suit the columns that rise in small steps, and a dictionary those that repeat.
+    Readers of every age open both. A store of the best is `dense`. Its steps are large, so its
+    numbers are split into their bytes, and with so few rows it can afford a slower zstd.
     """
     names = to_arrow(np.empty(0, decoder.row), decoder=decoder).column_names
-    encoded = [name for name in (SPLIT if dense else CREEPING) if name in names]
+    encoding = "BYTE_STREAM_SPLIT" if dense else "DELTA_BINARY_PACKED"
+    encoded = [name for name in (SPLIT if dense else INCREASING) if name in names]
     return {
         "compression": "zstd",
         "compression_level": DENSE_LEVEL if dense else level,
-        "column_encoding": dict.fromkeys(
-            encoded, "BYTE_STREAM_SPLIT" if dense else "DELTA_BINARY_PACKED"
-        ),
+        "column_encoding": dict.fromkeys(encoded, encoding),
         "use_dictionary": [name for name in names if name not in (*encoded, "ref2")],
         "write_statistics": ["recv", "seq", "ts", "symbol", *decoder.series],
         "write_page_checksum": True,
         "store_schema": False,
     }
-
-
-WRITER = settings(itch.DECODER)
 
 
 class Portion(NamedTuple):

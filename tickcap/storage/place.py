@@ -24,15 +24,7 @@ from tickcap.errors import TickcapError
 from tickcap.support import files
 
 Json = dict[str, Any]
-PAUSES_S = (
-    0.01,
-    0.03,
-    0.1,
-    0.3,
-    1,
-    3,
-    6,
-)  # between looks at what a rival is doing: ten seconds in all
+PAUSES_S = (0.01, 0.03, 0.1, 0.3, 1, 3, 6)  # between looks at a rival: ten seconds in all
 REQUESTS = 16  # at once. A flush and a request to an object store are slow, but they overlap
 
 
@@ -46,11 +38,10 @@ class Place:
 
     def __init__(self, folder: str | Path, options: Json | None = None) -> None:
         self.fs, self.root = LocalFileSystem(), Path(folder).absolute().as_posix()
+        options = {"use_listings_cache": False, **(options or {})}  # other jobs are writing
         try:
             if "://" in str(folder):
-                self.fs, self.root = fsspec.url_to_fs(
-                    folder, use_listings_cache=False, **options or {}
-                )
+                self.fs, self.root = fsspec.url_to_fs(folder, **options)
         except (ValueError, ImportError) as error:  # an unknown scheme, or its library is absent
             raise TickcapError(f"cannot open {folder}: {error}") from None
         self.local = isinstance(self.fs, LocalFileSystem)
@@ -127,11 +118,11 @@ class Place:
         """
         write = partial(self.put, path, json.dumps(content).encode(), replace=False)
         try:
-            return content if self.claim(write, partial(self.get, path)) else self.get(path)
+            self.claim(write, partial(self.get, path))
         except files.ExistsError:
             if not self.get(path):
                 self.put(path, json.dumps(void).encode())
-            return self.get(path)
+        return self.get(path)
 
     def require_exclusion(self) -> None:
         """Refuse a place where two jobs could each believe that they had created one file."""
@@ -145,8 +136,8 @@ class Place:
             self.fs.rm_file(f"{self.root}/{trial}")
         if not sound:
             raise TickcapError(
-                f"{self.url} cannot create a file exclusively, so jobs"
-                " could overwrite each other: store on a disk, and then copy the folder"
+                f"{self.url} cannot create a file exclusively, so jobs could overwrite each other:"
+                " store on a disk, and then copy the folder"
             )
 
     @contextmanager

@@ -19,8 +19,8 @@ from tickcap.storage import parquet
 from tickcap.support.grouping import scatter
 from tickcap.wire.records import RECORD
 
-RUN_ROWS = 1 << 20  # records, or as many bytes of wider rows
-BAND_ROWS = 1 << 18
+RUN_ROWS = 1 << 20  # records, or as many bytes of wider rows: 59 MB, which is sorted in memory
+BAND_ROWS = 1 << 18  # each writing thread holds this many rows, and an Arrow table of them
 FILE_ROWS = 1 << 23  # a busier partition is cut into equal parts, which are written in parallel
 
 # Some neighbouring partitions, or a part of a busy one: a first row and an end in each run.
@@ -69,7 +69,7 @@ class Spill:
 
 
 class Heap:
-    """The spilled rows of one numbering."""
+    """The spilled rows of one numbering of one stream: an index into the scratch file."""
 
     def __init__(self, spill: Spill, decoder: Decoder) -> None:
         self.spill, self.decoder = spill, decoder
@@ -101,17 +101,18 @@ class Heap:
         return set(map(parquet.label, self.codes or codes))
 
     def find(self, first: int, last: int) -> np.ndarray:
-        """One row from the middle of these numbers, as an array. It is empty if none was kept."""
+        """One row among these numbers, as an array. It is empty if none was kept.
+
+        The row is from the middle, since every channel sends the same controls at its ends.
+        """
         rows = np.empty(0, self.decoder.row)
-        for seq in ((first + last) // 2, first):
-            for run in self.runs[bisect_left(self.lasts, seq) :][:1]:
-                self.spill.fetch(int(run[0]), rows := np.empty(run[-1] - run[0], rows.dtype))
-                rows = rows[(seq <= rows["seq"]) & (rows["seq"] <= last)]
-            if len(rows):
-                break
-        return np.asarray(rows[np.argsort(rows["seq"])[:1]])
+        for run in self.runs[bisect_left(self.lasts, first) :][:1]:
+            self.spill.fetch(int(run[0]), rows := np.empty(run[-1] - run[0], rows.dtype))
+        rows = rows[(first <= rows["seq"]) & (rows["seq"] <= last)]
+        return np.asarray(rows[np.argsort(rows["seq"])[len(rows) // 2 :][:1]])
 
     def bands(self) -> list[Band]:
+        """The partitions in order, in groups of about `band_rows` rows."""
         if not self.runs:
             return []
         width = max(map(len, self.runs))
@@ -123,7 +124,7 @@ class Heap:
             high = max(low + 1, fitting - 1)
             slices = edges[:, [low, high]][edges[:, low] < edges[:, high]]
             if rows := before[high] - before[low]:
-                parts = np.array_split(slices, min(len(slices), -(-rows // FILE_ROWS)))
+                parts = np.array_split(slices, min(len(slices), 1 + (rows - 1) // FILE_ROWS))
                 bands += [part.tolist() for part in parts]
             low = high
         return bands
