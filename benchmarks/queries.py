@@ -31,6 +31,7 @@ from chdb.session import Session
 
 import tickcap as tc
 from tickcap import decoders, opra
+from tickcap.archive import members
 from tickcap.prices import read_volumes
 from tickcap.storage import keeping
 
@@ -44,9 +45,9 @@ def wanted(rows):
     return (rows["kind"] == TRADE) | keeping.moves_best(rows)
 
 
-def decoded(source, **window):
+def decoded(source):
     """Each batch's rows, with `ts` since 1970, as every copy has it."""
-    for _, messages, rows in decoders.batches(tc.arbitrate(source, **window)):
+    for _, messages, rows in decoders.batches(tc.arbitrate(source)):
         rows["ts"] = messages.sent
         yield rows
 
@@ -67,7 +68,7 @@ def archive(lines, folder, series, start, end):
         return wanted(rows) & np.all([rows[name] == value for name, value in fields], axis=0)
 
     def second():  # the window is of receive times, which come a little later
-        rows = np.concatenate(list(decoded(path, start=start, end=end + 10**8)))
+        rows = np.concatenate(list(decoded(members(path, start=start, end=end + 10**8))))
         during = (start <= rows["ts"]) & (rows["ts"] < end)
         return counted(*opra.symbols(rows[wanted(rows) & during]))
 
