@@ -29,7 +29,7 @@ GENERATED = 200  # cases: enough to meet a fault that shows once in thirty, 999 
 # One call of a learner's code is taken to be endless after this many lines, which is about a second
 # and twenty times what any model solution needs. The seconds are for a loop whose lines are slow.
 MAX_LINES, MAX_SECONDS = 2_000_000, 10
-MAX_PRINTED = 1000  # characters of the failing call's printing: about a screen
+MAX_PRINTED = 400  # characters of the failing call's printing: a few lines of debugging
 WIDTH = 70  # characters. In a longer result, the place where it goes wrong is pointed out
 # Factors by which an answer is often out, and what was probably confused.
 SLIPS = {8: "bits and bytes", 60: "seconds and minutes", 100: "a fraction and a percentage"}
