@@ -321,6 +321,13 @@ def test_after_a_gap_the_book_drops_a_ghost_that_a_later_order_crosses():
     assert sorted(levels[1:]) == [("B", 0), ("S", 1)]
 
 
+def test_a_capture_that_may_begin_in_a_halt_keeps_its_crossing_orders():
+    sell = encode("A", locate=1, stock="A", ref=9, side="S", qty=1, price=5)
+    replay = replay_of([(0, 500, add(7)), (1, 501, sell)])
+    levels = [(u["side"], u["qty"]) for _, step in replay for u in step if u["type"] == "level"]
+    assert levels == [("B", 1), ("S", 1)]
+
+
 def test_a_restart_carries_the_books_on_unless_it_opens_a_new_day():
     def day(start, refs, *first):
         messages = [*first, *(add(ref, ts=(start + ref) * 10**6) for ref in refs)]
@@ -333,6 +340,14 @@ def test_a_restart_carries_the_books_on_unless_it_opens_a_new_day():
     assert told[31:] == ["gap", "snapshot", "trading"] + ["level"] * 30
     told = [what for _, what in story(*morning, (1, 33), *day(2, range(31, 61)))]
     assert told[31:34] == ["degraded", "gap", "level"] and told.count("gap") == 1
+
+
+def test_each_day_of_a_binaryfile_starts_from_empty_books_and_is_live():
+    day = [encode("S", event="O", ts=1), add(1, ts=2), add(2, ts=3)]
+    data = b"".join(len(message).to_bytes(2) + message for message in day * 2)
+    replay = Replay(tc.arbitrate(tc.Capture.of("days.itch", data)), 0)
+    told = [u.get("state", u["type"]) for _, step in replay for u in step]
+    assert told == ["live", "level", "level", "gap", "snapshot", "trading", "level", "level"]
 
 
 def test_a_late_copy_is_no_gap_and_delays_nothing():

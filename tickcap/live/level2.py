@@ -9,7 +9,6 @@ Every message goes into the order book, as arrays. Only a wanted symbol's change
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from itertools import accumulate
 
 import numpy as np
 
@@ -35,11 +34,9 @@ def in_order(run: Copies) -> Messages:
 
 def batch(seq: Sequence[int], payloads: Sequence[bytes], recv: Sequence[int] = ()) -> Messages:
     """Loose messages as one batch for the decoder."""
-    size = [len(payload) for payload in payloads]
-    start = list(accumulate(size, initial=0))[:-1]
-    starts, sizes, times = np.array([start, size, recv or [0] * len(size)], np.int64)
+    sizes, times = np.array([[*map(len, payloads)], recv or [0] * len(seq)], np.int64)
     data = np.frombuffer(bytearray().join(payloads), np.uint8)
-    return in_order(Copies(data, starts, sizes, np.array(seq, np.uint64), times))
+    return in_order(Copies(data, sizes.cumsum() - sizes, sizes, np.array(seq, np.uint64), times))
 
 
 def _event(kind: int, price: int, qty: int, match: int, session: str, number: int) -> Update:
@@ -51,10 +48,10 @@ def _event(kind: int, price: int, qty: int, match: int, session: str, number: in
 
 
 class Level2:
-    """One stream's books, with each instrument's name and phase. `repair` is the order book's."""
+    """One stream's books, with each instrument's name and phase. See `OrderBook` for options."""
 
-    def __init__(self, repair: bool = False) -> None:
-        self.book = OrderBook(repair)
+    def __init__(self, repair: bool = False, mid_day: bool = False) -> None:
+        self.book = OrderBook(repair, mid_day)
         self.records = np.empty(0, itch.RECORD)  # the last batch
         self.changes = self.book.apply(self.records)
         self.symbols: dict[int, str] = {}

@@ -95,7 +95,7 @@ class Recovery:
         self.buffered_bytes = 0
         if not exact:
             self.publish("degraded")
-        self._adopt(Level2(repair=not self.feed.snapshot_number))
+        self._adopt(Level2(repair=not self.feed.snapshot_number, mid_day=not exact))
 
     def advance(self, messages: Messages, frontier: int, now_ns: int) -> None:
         """Take what intake delivers. Numbers below `frontier` that it lacks are gaps."""
@@ -248,6 +248,8 @@ class Recovery:
             request = Request(self.out.session, self.counter)
             self.due_ns = now_ns + limits.snapshot_ns
         else:  # there is nobody to ask, so the books go on, degraded
+            if self.next == 1 and self.exact:  # the start was missed, and any halt with it
+                self.level2 = Level2(repair=True, mid_day=True)
             self.distrust()
             self._skip_holes()
             self.due_ns, self._asked = NEVER, None

@@ -60,7 +60,8 @@ class Replay:
             raise TickcapError(f"the capture runs from {self.span}, so it has no {start}")
         self.ts, self._wanted = max(start_ts, self.first_ts), set(self.symbols)
         self._books = Recovery(None, FeedProperties(), Limits(), self._out)
-        self._books.exact, self._steps = self.exact, self._cut(start_ts)
+        self._books.begin(self.exact)
+        self._steps = self._cut(start_ts)
         for _, unseen in takewhile(lambda step: step != _START, self._steps):
             list(unseen)
 
@@ -85,7 +86,7 @@ class Replay:
 
     def _survey(self) -> None:
         book, names = OrderBook(), set[str]()
-        following = 1  # the first numbering has no gap before this
+        following = 1  # before this number there is no gap, restart or second day
         self.first_ts, self.last_ts = NEVER, 0
         for messages, records in itch.batches(self.feed, self.stream):
             names.update(itch.symbols(messages).values())
@@ -94,10 +95,10 @@ class Replay:
             # A BinaryFILE names no session, but every server of one day agrees on its first trade.
             if not self._out.session and (trades := np.isin(records["kind"], list(b"ECPQ"))).any():
                 self._out.session = b"%x-%x" % records[["ts", "seq"]][trades][0].item()
-            if messages.epoch == 0:
-                run = records[records["seq"] == following + np.arange(len(records), dtype="u8")]
-                book.tops(run)
-                following += len(run)
+            run = records["seq"] == following + np.arange(len(records), dtype="u8")
+            run &= (messages.epoch == 0) & (~itch.DECODER.opens(records) | (records["seq"] == 1))
+            book.tops(whole := records[np.logical_and.accumulate(run)])
+            following += len(whole)
         self.exact = following > 1 and not book.unknown  # books that began empty know every order
         streams = self.feed.report.streams
         if (self.stream is None and len(streams) > 1) or self.stream not in (None, *streams):
@@ -116,8 +117,8 @@ class Replay:
             times = np.minimum.accumulate(np.where(times > 0, times, NEVER)[::-1])[::-1]
             times[times == NEVER] = 0
             seen = np.logical_or.accumulate(records["ts"] >= start_ts) | started
-            cuts = (np.diff(messages.seq) != 1) | np.diff(seen)
-            cuts |= records["kind"][1:] == ord("S")  # a system event may open a new day
+            opens = itch.DECODER.opens(records)  # a new day
+            cuts = (np.diff(messages.seq) != 1) | np.diff(seen) | opens[1:]
             cuts |= (np.diff(times // step_ns) != 0) & seen[1:]
             cuts |= np.diff(np.searchsorted(silences, times)) != 0
             cuts[STEP_MESSAGES::STEP_MESSAGES] = True
@@ -128,16 +129,16 @@ class Replay:
                 time_ns = int(times[end - 1])
                 while silences and silences[0] < time_ns:
                     yield silences.pop(0), self._fall_silent()
-                yield time_ns, self._play(messages.take(slice(first, end)), records[first])
+                yield time_ns, self._play(messages.take(slice(first, end)), opens[first])
         if self.feed.report.damage or self._tail_lost():
             self._books.lose()
             yield 0, self._out.take()
 
-    def _play(self, messages: Messages, opening: np.void) -> Iterator[Update]:
+    def _play(self, messages: Messages, opens_day: bool) -> Iterator[Update]:
         """Apply messages whose numbers have no hole, after seeing to what lies before them."""
         books, first = self._books, int(messages.seq[0])
         restarted = messages.epoch != self._out.counts["restarts"]
-        if itch.DECODER.opens(opening) and books.next > 1:
+        if opens_day and books.next > 1:
             books.tell("gap")  # the old day's last trades may be missing
             books.begin()
         elif first != books.next and (not restarted or first != 1 or self._tail_lost()):
