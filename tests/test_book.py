@@ -15,6 +15,7 @@ import zipfile
 from collections import Counter
 from urllib.parse import unquote, urlsplit
 
+import copies
 import nbformat
 import numpy as np
 import patches
@@ -114,6 +115,26 @@ def test_the_example_in_the_api_reference_runs():
     names = {}
     exec(re.search(r"(?s)```python\n(.*?)```", source("api").read_text())[1], names)
     assert len(names["events"]) > 25_000 and 0.5 < names["bill"].pb_per_year < 1.5
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "file", "said", "unsaid"),
+    [
+        (
+            "keeping-everything",
+            "itch/aapl-20191230.itch",
+            "The send times, in",
+            "times on each line",
+        ),
+        ("your-own-capture", "itch/aapl-20191230.itch", "shows no lines", "in your capture"),
+        ("your-own-capture", "other-feeds/cme-two-lines.pcapng", "in your capture", "no lines"),
+    ],
+)
+def test_a_chapter_speaks_only_of_what_a_readers_file_has(name, file, said, unsaid, shared):
+    ran = copies.run(source(name), files=[str(shared / file)])
+    text = "\n".join([*shown(ran, "text/markdown"), *shown(ran, "text/plain")])
+    assert said in text and unsaid not in text and not re.findall(r"\b(nan|inf)\b", text)
 
 
 def test_another_release_of_a_patched_library_is_refused(monkeypatch):

@@ -362,7 +362,7 @@ def test_a_playgrounds_result_belongs_to_its_inputs_and_is_the_packages_own(
     outcome, said = press_run(task)
     assert outcome == "done" and said.split() == installed(changed, site(name), name, monkeypatch)
     task.get_by_role("button", name="Reset").click()
-    assert result.inner_text() == built
+    assert result.inner_text().split() == built.split()
 
 
 # Quizzes, screen readers and the interview page

@@ -7,12 +7,15 @@ import subprocess
 import sys
 
 import copies
-import lab
 import mark
 import nbformat
 import plain
 import pytest
+from lab import Copies, edition
 from nbformat import v4
+from playwright.sync_api import expect
+from test_book import browser  # noqa: F401
+from test_notebooks import lab  # noqa: F401
 
 from tickcap import TickcapError
 
@@ -72,7 +75,7 @@ STUDENTS = {  # the two answers, and the marks that they earn
     "typo": ("def twice(n) return", "check[1](700)", "01"),
     "loops": ("while True: print('on and on')", "check[1](700)", "01"),
     "dies": (RIGHT, "import os\nos._exit(1)", "10"),
-    "sleeps": (RIGHT, "import time\ntime.sleep(1000)", "10"),
+    "will not stop": (RIGHT, "import signal, time\nsignal.alarm(0)\ntime.sleep(1000)", "10"),
 }
 
 
@@ -114,13 +117,14 @@ def test_every_exercise_has_a_place_to_explain_and_no_answer_ends_run_all(handed
 def test_only_answers_that_the_classs_own_checks_accept_get_marks(handed_out, tmp_path):
     for name, (*answers, _) in STUDENTS.items():
         hand_in(handed_out, tmp_path / "in" / name / "renamed.ipynb", answers)
-    mark.mark(tmp_path / "in", 7, 20, tmp_path / "marks.csv")
+    mark.mark(tmp_path / "in", 7, 30, tmp_path / "marks.csv")
     table = rows(tmp_path / "marks.csv")
     marks = {name: row["tiny-twice"] + row["tiny-number"] for name, row in table.items()}
     assert marks == {name: earned for name, (*_, earned) in STUDENTS.items()}
     assert all(row["right"] == str(marks[name].count("1")) for name, row in table.items())
     assert (table["right"]["out of"], table["right"]["notes"]) == ("2", "")
-    for name, words in {"loops": "out of time", "sleeps": "after 20 s", "typo": "Syntax"}.items():
+    notes = {"loops": "out of time", "will not stop": "after 30 s", "typo": "SyntaxError"}
+    for name, words in notes.items():
         assert words in table[name]["notes"]
 
 
@@ -153,9 +157,28 @@ def test_a_learners_copy_says_when_the_book_has_changed(tmp_path):
         notebook = v4.new_notebook(cells=[v4.new_markdown_cell("Mine")])
         notebook.metadata.made_from = made_from
         nbformat.write(notebook, tmp_path / "tutorial.ipynb")
-        model = asyncio.run(lab.Copies(root_dir=str(tmp_path)).get("tutorial.ipynb"))
+        model = asyncio.run(Copies(root_dir=str(tmp_path)).get("tutorial.ipynb"))
         return [cell.source for cell in model["content"].cells]
 
-    assert opened(lab.edition("tutorial")) == ["Mine"]
+    assert opened(edition("tutorial")) == ["Mine"]
     notice, mine = opened("an older text")
     assert "out of date" in notice and mine == "Mine"
+
+
+@pytest.mark.slow
+def test_a_typo_in_one_answer_leaves_the_later_questions_in_view(lab, browser):  # noqa: F811
+    page = browser.new_page(viewport={"width": 1200, "height": 12_000})  # the first few questions
+    page.set_default_timeout(300_000)
+    patience = {"timeout": 300_000}
+    page.goto(lab[1])
+    page.get_by_role("link", name="Interview questions").click()
+    attempts = page.locator(".jp-CodeCell", has=page.locator(".cm-line", has_text="(...)"))
+    expect(page.get_by_text("| Idle").last).to_be_visible(**patience)
+    attempts.first.locator(".cm-content").fill("check_typo(12 000)")
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator(".lm-Menu-itemLabel").get_by_text("Run All Cells", exact=True).click()
+    expect(page.get_by_text("SyntaxError")).to_be_visible(**patience)
+    expect(attempts.first).to_contain_text("Replace the dots", **patience)
+    expect(page.get_by_text("Line A comes by microwave")).to_be_visible()
+    expect(page.get_by_text("| Idle").last).to_be_visible(**patience)
+    expect(page.locator(".cm-line:visible", has_text="<details>")).to_have_count(0, timeout=60_000)

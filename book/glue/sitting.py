@@ -64,12 +64,12 @@ def sit(job, report):
 
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     shell.ast_transformers.append(Redirect(job["checks"]))
-    signal.signal(signal.SIGPROF, out_of_time)
+    signal.signal(signal.SIGALRM, out_of_time)
     for cell in job["cells"]:
         shell.user_ns["__answer__"] = save if job["setting"] else judge
-        signal.setitimer(signal.ITIMER_PROF, job["seconds"])
+        signal.setitimer(signal.ITIMER_REAL, job["seconds"])
         result = shell.run_cell(cell)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         if error := result.error_before_exec or result.error_in_exec:
             words = "ran out of time" if isinstance(error, OutOfTime) else f"raised {error!r:.100}"
             report(trouble=f"the cell `{cell.strip().splitlines()[0]:.40}` {words}")

@@ -57,6 +57,12 @@ def _scrolling(table: Table) -> str:
     return f'<div class="wide">{table.html()}</div>'
 
 
+def _narrow(table: Table, *columns: str) -> str:
+    """As many of a table's columns as fit a phone."""
+    rows = [[row[table.columns.index(name)] for name in columns] for row in table.rows]
+    return _scrolling(Table(columns, rows))
+
+
 def _kind(row: Row) -> str:
     return "raw" if row.layout.startswith("raw") else "decoded"
 
@@ -97,11 +103,13 @@ def _health(report: Report) -> list[str]:
         f"{time_text(report.hold_ns)}. A line wins when its copy comes first. Skew is how far it "
         "is behind the best of the others. Times are New York's."
     )
-    page = [element("h2", "Line health"), element("p", words), _scrolling(report.summary())]
+    totals = _narrow(report.summary(), "stream", "messages", "late", "missing")
+    page = [element("h2", "Line health"), element("p", words), totals]
     for stream in streams:
-        page.append("<details open>" if len(streams) <= OPEN_STREAMS else "<details>")
-        page += [element("summary", f"Stream {stream.name}"), _scrolling(stream.summary())]
-        page += [*_timeline(stream), "</details>"]
+        fold = "<details open>" if len(streams) <= OPEN_STREAMS else "<details>"
+        title = element("summary", f"Stream {stream.name}")
+        lines = _narrow(stream.summary(), "line", "lost", "loss", "won", "skew p50")
+        page += [fold, title, lines, *_timeline(stream), "</details>"]
     return [*page, *_hold(report, streams), element("h2", "Peak rates"), _rates(streams)]
 
 

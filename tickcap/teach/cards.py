@@ -22,10 +22,8 @@ def quiz(*questions: tuple[str, dict[str, str]]) -> Output:
     page, dice = "", random.Random(questions[0][0])
     places: list[int] = []  # dealt from a pack, so that the right choice favours no place
     for count, (question, choices) in enumerate(questions, 1):
-        cards = [
-            card(choice, f"{WRONG if at else RIGHT} {markup(why)}")
-            for at, (choice, why) in enumerate(choices.items())
-        ]
+        marks = [RIGHT] + [WRONG] * len(choices)
+        cards = [card(c, f"{marks[at]} {markup(choices[c])}") for at, c in enumerate(choices)]
         places = places or dice.sample(range(6), 6)
         cards.insert(places.pop() % len(cards), cards.pop(0))
         asked = f'<p style="margin:1.2em 0 .4em"><b>{count}. {markup(question)}</b></p>'
