@@ -55,7 +55,8 @@ def runs(source: Ticks, query: Query, to_end: bool = False, most: int = RUN_ROWS
     elif isinstance(source, np.ndarray):
         found = _chosen(_cut(_records(source, query), days), query)
     elif store:
-        found = _cut(_stored(store, query, to_end), days, store.decoder)
+        asked = query.symbol, query.start, query.end, query.date, query.stream
+        found = _cut(stretches(store, *asked, to_end), days, store.decoder)
     else:
         found = ahead(_chosen(_captures(as_feed(source), days), query), 2)
     for run in found:
@@ -73,10 +74,6 @@ def store_of(source: Ticks, query: Query) -> Store | None:
     ):
         return Store(os.fspath(source), query.storage_options)
     return None
-
-
-def _stored(store: Store, query: Query, to_end: bool) -> Iterator[Stretch]:
-    return stretches(store, query.symbol, query.start, query.end, query.date, query.stream, to_end)
 
 
 def _cut(found: Iterator[Stretch], days: Days, decoder: Decoder = itch.DECODER) -> Iterator[Run]:
@@ -148,7 +145,7 @@ def _captures(feed: Feed, days: Days) -> Iterator[Run]:
 
 def _pass(
     feed: Feed, stream: str | None, window: Query, days: Days, chains: Chains
-) -> Generator[Run, None, list[tuple[Span, Span]]]:
+) -> Generator[Run, None, list[list[Span]]]:
     """The runs of a feed, or of one stream. Returns each order feed's first span and its last."""
     calendars, edges = dict[str, tuple[Calendar, bool]](), dict[str, tuple[Span, Span]]()
     ends: dict[tuple[str, int], tuple[Day, Span]] = {}  # of each numbering
@@ -172,11 +169,7 @@ def _pass(
         if any(gap.epoch == epoch and gap.first > span.last for gap in streams[name].holes):
             day.losses_ns.append(span.last_ns)
     return [
-        (
-            first._replace(addresses=streams[name].addresses),
-            last._replace(addresses=streams[name].addresses),
-        )
-        for name, (first, last) in edges.items()
+        [span._replace(addresses=streams[name].addresses) for span in edges[name]] for name in edges
     ]
 
 
