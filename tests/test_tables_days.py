@@ -300,3 +300,14 @@ def test_two_days_of_stocks_of_which_one_passes_midnight(seed, tmp_path):
         check_every_way(rng, tops, trades, source, [store], "XY", (9, 29))
     found = tc.top_of_book(tc.normalise(file), date=DAY)
     pd.testing.assert_frame_equal(found.iloc[:, 1:], tc.top_of_book(file).iloc[:, 1:])
+
+    # With losses the repaired book is a guess, but every source must make the same one.
+    lost = set(rng.sample(range(1, len(packets) - 1), 3))
+    capture = venues.capture(venues.line([p for n, p in enumerate(packets) if n not in lost]))
+    tc.store(capture, store := tmp_path / "lossy")
+    for table in (partial(tc.depth, levels=2), tc.trades, partial(tc.bars, interval="3h")):
+        whole = table(capture)
+        for source in (store, tc.load(store)):
+            pd.testing.assert_frame_equal(table(source), whole)
+    found = rows(tc.top_of_book(capture), [*QUOTE, "state"])
+    assert {row for row in found if row[-1] == "live"} <= set(tops)
