@@ -151,6 +151,7 @@ IN_THE_QUESTIONS_WORDS = [
     ("Of 3 million messages in 2 MB, how many are lost?", "messages", {"7 messages lost": 7, "7 MB": None,
                                                                        "7 lost million": None}),
     ("", "years", {"84 months": 7, "7 yr": 7, "84 miles": None}),
+    ("Messages a day", "billions", {"84 billion messages": 84, "500 million": 0.5, "84 miles": None}),
     ("", "ms", {"3 times": None}),
 ]  # fmt: skip
 
@@ -354,7 +355,10 @@ def test_a_playgrounds_result_belongs_to_its_inputs_and_is_the_packages_own(
         expect(sentence).to_be_empty()
         field.blur()
 
-    fields[-1].fill(f"{fields[-1].input_value()} / 2")
+    if fields:
+        fields[-1].fill(f"{fields[-1].input_value()} / 2")
+    else:
+        code.fill(f"print('more')\n{stub}")
     assert not result.inner_text()
     changed = code.input_value()
     page.reload()

@@ -20,8 +20,6 @@ from test_notebooks import lab  # noqa: F401
 from tickcap import TickcapError
 
 CHAPTER = """---
-jupytext:
-  text_representation: {extension: .md, format_name: myst}
 kernelspec: {name: python3, display_name: Python 3, language: python}
 ---
 ```{code-cell} ipython3

@@ -86,7 +86,7 @@ const readNumber = (() => {
     if (!family() && size(SCALES, typed[0])) value *= size(SCALES, typed.shift()) / scaled;
     const converted = family();
     if (converted) value *= size(converted, typed.shift()) / size(converted, wanted[0]);
-    else if (!wanted.length && size(SHARES, typed[0])) value *= size(SHARES, typed.shift());
+    else if (!unit && size(SHARES, typed[0])) value *= size(SHARES, typed.shift());
 
     // Any other word must be the unit's own, or one of the question's that cannot change the number.
     const singular = (word) => word.replace(/s$/, "");
@@ -97,7 +97,7 @@ const readNumber = (() => {
       if (PERIODS.test(word)) return among(asked, word) && !wanted.some((w) => PERIODS.test(singular(w)));
       if (size(TIMES, word)) return !wanted.some((w) => isUnit(w) && !PERIODS.test(w)); // a count of times
       if (/^(usd|dollars?)$/.test(word)) return among(wanted, "usd");
-      return !isUnit(word) && (among(asked, word) || (!wanted.length && /^[a-z]+$/.test(word)));
+      return !isUnit(word) && (among(asked, word) || (!unit && /^[a-z]+$/.test(word)));
     };
     const stray = (word) => !among(wanted, word) && !harmless(word);
     return typed.some(stray) || !Number.isFinite(value) ? NaN : +value.toPrecision(15);
