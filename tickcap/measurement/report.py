@@ -38,9 +38,7 @@ def by_stream(result: Measurement) -> Table:
         least = [min((row.bytes_per_message for row in kind), default=0) for kind in kinds]
         each = [f"{n:,.1f}" if n else "" for n in [sizes.captured_bytes / sizes.messages, *least]]
         rows.append([name + f", per {sizes.unit}" * (sizes.unit != result.unit), *each])
-    width = 4 if any(row[3] for row in rows) else 3
-    columns = ["stream", "captured", "packed", "Parquet"][:width]
-    return Table(columns, [row[:width] for row in rows], f"Bytes per {result.unit}.")
+    return Table(["stream", "captured", "packed", "Parquet"], rows, f"Bytes per {result.unit}.")
 
 
 def _bar(label: str, value: str, spans: Iterable[tuple[float, float]], kind: str = "") -> str:
@@ -53,14 +51,10 @@ def _bar(label: str, value: str, spans: Iterable[tuple[float, float]], kind: str
     return f'<div class="label">{words}</div><div class="track">{fills}</div>'
 
 
-def _scrolling(table: Table) -> str:
-    return f'<div class="wide">{table.html()}</div>'
-
-
 def _narrow(table: Table, *columns: str) -> str:
     """As many of a table's columns as fit a phone."""
     rows = [[row[table.columns.index(name)] for name in columns] for row in table.rows]
-    return _scrolling(Table(columns, rows))
+    return Table(columns, rows).html()
 
 
 def _kind(row: Row) -> str:
@@ -88,10 +82,8 @@ def _timeline(stream: StreamReport) -> list[str]:
             f"{clock_text(start)[:12]} for {time_text(end - start)}" for start, end in longest
         )
         page.append(element("small", ("Longest: " if len(times) > LISTED else "") + listed))
-    ends = (
-        element("small", f"{received(ns)} {clock_text(ns)[:8]}") for ns in (first, stream.last_ns)
-    )
-    return [*page, f'<div class="label">{"".join(ends)}</div>']
+    ends = [f"{received(ns)} {clock_text(ns)[:8]}" for ns in (first, stream.last_ns)]
+    return [*page, element("p", f"The tracks run from {' to '.join(ends)}.")]
 
 
 def _health(report: Report) -> list[str]:
@@ -121,7 +113,7 @@ def _rates(streams: list[StreamReport]) -> str:
         rates.append([s.name, s.messages // seconds, *peaks])
     columns = ["stream", "mean", *map(time_text, reversed(PEAK_WINDOWS_NS.values()))]
     note = "Messages a second, on average and in the busiest window. Size buffers for the peaks."
-    return _scrolling(Table(columns, rates, note))
+    return Table(columns, rates, note).html()
 
 
 def _hold(report: Report, streams: list[StreamReport]) -> list[str]:
@@ -147,7 +139,7 @@ def _layouts(result: Measurement, main: list[Row]) -> list[str]:
     rows = sorted(result.rows.values(), key=lambda row: -row.bytes_per_message)
     page = [element("h2", "Bytes by layout")]
     if len(result.streams) > 1:
-        page.append(_scrolling(by_stream(result)))
+        page.append(by_stream(result).html())
     if not rows:
         return page
     for row in (row for row in rows if row in main):
@@ -156,7 +148,7 @@ def _layouts(result: Measurement, main: list[Row]) -> list[str]:
         page.append(_bar(row.title, value, [(0, width)], _kind(row)))
     words = f"Bytes per {result.unit}, and ratios against the capture's own size. Amber keeps "
     page.append(element("p", words + "packets, and blue keeps decoded messages."))
-    page.append(f"<details><summary>Every layout</summary>{_scrolling(result.summary())}</details>")
+    page.append(f"<details><summary>Every layout</summary>{result.summary().html()}</details>")
     timed = [row for row in rows if row.write_per_s]
     if timed:
         words = (
@@ -186,12 +178,12 @@ def page(
         element("p", basis),
         "</header>",
         element("p", f"{result.messages:,} {result.unit}s in {', '.join(files[:LISTED])}{more}."),
-        *([element("h2", "The bill"), _scrolling(prices(result, bills))] if bills else []),
+        *([element("h2", "The bill"), prices(result, bills).html()] if bills else []),
         *_health(result.report),
         *_layouts(result, [row for key, row in result.rows.items() if key in bills or not bills]),
         *([element("h2", "Notes"), "<ul>", *notes, "</ul>"] if notes else []),
     ]
-    return "\n".join([HEAD.read_text("utf-8"), *parts, "</html>\n"])
+    return "\n".join([HEAD.read_text("utf-8"), *parts, "</main></html>\n"])
 
 
 def check_target(path: Path) -> None:

@@ -22,7 +22,7 @@ Origin = tuple[Capture, Flow]  # one flow, as one file recorded it
 def inside(edges: np.ndarray, values: np.ndarray) -> np.ndarray:
     """Which values lie in the stretches that `edges` start and end in turn."""
     if not len(values) or not np.any((edges[::2] <= values.max()) & (values.min() < edges[1::2])):
-        return np.zeros(len(values), bool)
+        return np.zeros(len(values), bool)  # most batches: the search is a tenth of sampling
     return np.searchsorted(edges, values, "right") % 2 == 1
 
 

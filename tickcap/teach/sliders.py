@@ -116,8 +116,7 @@ def slider(
     if bars:
         ax.barh([textwrap.fill(str(name), 22) for name in first.index[::-1]], first[::-1])
     else:
-        first.plot(ax=ax, color=list(colours), logx="x" in log, logy="y" in log, legend=False)
-        plots.label_lines(ax)
+        first.plot(ax=ax, color=list(colours), logx="x" in log, logy="y" in log)
     ax.set(xlabel=y if bars else x, ylabel="" if bars else y)
     return plots.Output({MIME: spec, "image/png": plots.png(fig), "text/plain": views[start][1]})
 
