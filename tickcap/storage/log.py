@@ -53,7 +53,7 @@ class Store(Place):
             raise TickcapError(f"keep must be {' or '.join(FORMATS)}, not {keep!r}")
         self.wanted, self.format, self.decoder = keep, FORMATS[keep or "all"], DECODERS[0]
         dates = self.dates()  # first, since another job may be beginning the store
-        self.begun = "store.json" in self.names("meta") and self._adopt(self.get("meta/store.json"))
+        self.begun = self._adopt(self.get("meta/store.json"))
         if dates and not self.begun:
             raise _damaged(f"{self.root}/meta/store.json", "is missing or empty")
 
@@ -171,10 +171,8 @@ class DayLog:
         """Make the record's staged files part of the store. False if another job was first."""
         self.store.begin()
         number = len(self.commits) + 1
-        path, record = (
-            f"{self.log}/{number:06}.json",
-            record | {"checksum": digest([number, record])},
-        )
+        record = record | {"checksum": digest([number, record])}
+        path = f"{self.log}/{number:06}.json"
         return bool(self.store.create(path, record, _VOID)["staging"] == record["staging"])
 
     def finish(self) -> "DayLog":

@@ -84,7 +84,8 @@ def to_arrow(
     format: int = 2,
 ) -> pa.Table:
     """One stream's rows as a table. `midnight_ns` is when their day began in New York."""
-    columns = {"symbol": _words(*decoder.spell(rows))} if decoder.spell else {}
+    # Symbols are spelt out, or every row group would hold the whole dictionary of them.
+    columns = {"symbol": _words(*decoder.spell(rows)).dictionary_decode()} if decoder.spell else {}
     for name in decoder.row.names or ():
         values = rows[name]
         if name in decoder.letters:
@@ -177,10 +178,6 @@ def portions(
         partition = np.repeat(np.arange(len(heads)), np.diff(bounds))
         rows = rows.take(np.lexsort([*(rows[name] for name in decoder.series[::-1]), partition]))
     table = to_arrow(rows, stream, midnight_ns, decoder, format).drop_columns(decoder.partition)
-    if decoder.spell:  # or every row group would hold the whole dictionary of these symbols
-        table = table.set_column(
-            0, table.field(0).with_type(pa.string()), table[0].cast(pa.string())
-        )
     for n, (key, ts, seq) in enumerate(heads):
         part = table[bounds[n] : bounds[n + 1]]
         yield Portion(label(key), ts, seq, firsts[n], lasts[n], part)

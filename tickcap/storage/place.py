@@ -60,8 +60,7 @@ class Place:
 
     def names(self, path: str) -> list[str]:
         with self.refusals(), suppress(FileNotFoundError, NotADirectoryError):
-            folder = f"{self.root}/{path}"
-            entries = os.listdir(folder) if self.local else self.fs.ls(folder, detail=False)
+            entries = self.fs.ls(f"{self.root}/{path}", detail=False)
             return sorted(entry.rsplit("/", 1)[-1] for entry in entries)
         return []
 
@@ -75,7 +74,7 @@ class Place:
     def get(self, path: str) -> Json:
         """A JSON file, or {} if it is absent or empty. Without hard links it begins empty."""
         data = b""
-        with self.refusals(), suppress(FileNotFoundError):
+        with self.refusals(), suppress(FileNotFoundError, NotADirectoryError):
             data = self.fs.cat_file(f"{self.root}/{path}")
         try:
             return dict(json.loads(data or "{}"))
@@ -208,7 +207,5 @@ class Place:
 
 
 def _each(paths: Iterable[str], action: Callable[[str], object]) -> None:
-    paths = list(paths)
-    shares = [paths[first::REQUESTS] for first in range(min(len(paths), REQUESTS))]
     with ThreadPoolExecutor(REQUESTS) as pool:
-        list(pool.map(lambda share: list(map(action, share)), shares))
+        list(pool.map(action, paths))

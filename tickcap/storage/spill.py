@@ -8,7 +8,7 @@ neighbours, as one band, so that the reads stay large.
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from threading import Lock
 from typing import IO
 
@@ -27,37 +27,29 @@ FILE_ROWS = 1 << 23  # a busier partition is cut into equal parts, which are wri
 Band = list[list[int]]
 
 
-class Spill:
+class Spill(AbstractContextManager["Spill"]):
     """The scratch file. `add` every batch to its heap and `finish`; then any thread may read."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
-        self.scratch, self.lock, self.thread = scratch, Lock(), ThreadPoolExecutor(1)
-        self.writing = self.thread.submit(int)  # the last run, while the next one gathers
+        self.scratch, self.lock = scratch, Lock()
         self.pending: dict[Heap, list[np.ndarray]] = {}
         self.held = self.written = 0
 
-    def __enter__(self) -> "Spill":
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self.thread.shutdown()
+        self.scratch.close()
 
     def add(self, heap: "Heap", rows: np.ndarray) -> None:
         self.pending.setdefault(heap, []).append(rows)
         self.held += rows.nbytes // RECORD.itemsize
         if self.held >= RUN_ROWS:
-            self._flush()
+            self.finish()
 
     def finish(self) -> None:
-        self._flush()
-        self.writing.result()
-
-    def _flush(self) -> None:
+        """Write what each heap has gathered, as one run."""
         while self.pending:
             heap, batches = self.pending.popitem()
             rows, edges = heap.grouped(batches)
-            self.writing.result()
-            self.writing = self.thread.submit(self.scratch.write, rows.view(np.uint8).data)
+            self.scratch.write(rows.view(np.uint8).data)
             heap.runs.append(self.written + edges)
             heap.lasts.append(int(batches[-1]["seq"][-1]))
             self.held, self.written = 0, self.written + len(rows)
