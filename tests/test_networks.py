@@ -3,16 +3,18 @@
 import gzip
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
-from venues import MS, T0, VENUES, A, B, capture, frame, line, pcap, sending
+from venues import MS, T0, VENUES, A, B, capture, frame, line, opra, pcap, quote, sending
 
 import tickcap as tc
-from tickcap.feed import passes, survey
+from tickcap.feed import passes
 from tickcap.itch import encode
 from tickcap.wire.files import rec
 from tickcap.wire.framing import mold
@@ -28,7 +30,6 @@ ITCH = [
 @pytest.fixture(params=[False, True], ids=["small", "longer than its head and horizon"])
 def chunk(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(survey, "HEAD_BYTES", 1500)
         monkeypatch.setattr(passes, "RELEASE_BYTES", 1)
     return 700 if request.param else 1 << 20
 
@@ -127,10 +128,27 @@ def test_lines_on_different_clocks_are_put_on_the_exchanges(chunk, offset_ns, on
     assert (feed.report.late, feed.report.recommended_hold_ns) == (0, None)
 
 
-def test_a_clock_that_steps_is_refused_and_one_in_tai_throughout_is_pointed_out():
-    stepping = line(ITCH[:150], B, 37 * S) + line(ITCH[150:], B, 74 * S)
-    with pytest.raises(tc.TickcapError, match=r"stepped by about 3\d.* s"):
-        list(tc.arbitrate([capture(line(ITCH, A)), capture(stepping)]))
+@pytest.mark.parametrize("step_ns", [37 * S, -S, 5 * MS])
+@pytest.mark.parametrize("at", [20, 150, 371])
+def test_a_clock_that_steps_is_put_right_from_the_very_packet(chunk, step_ns, at):
+    stepping = line(ITCH[:at], B) + line(ITCH[at:], B, step_ns + 20_000)
+    steady = line(ITCH, A, lose={at - 1, at, 390})
+    feed = tc.arbitrate([capture(stepping, "b.pcap", chunk), capture(steady, "a.pcap", chunk)])
+    assert tc.normalise(feed)["recv"].tolist() == [t + 20_000 for t, _ in ITCH]
+    assert (feed.report.late, feed.report.missing) == (0, 0)
+
+
+@pytest.mark.parametrize("ppm", [-50, 50])
+def test_a_clock_that_drifts_is_followed(ppm):
+    made = [(T0 + i * 9 * S, encode("D", ts=OPEN_NS + i * 9 * S, ref=i)) for i in range(2600)]
+    sent = [(t, mold("DAY", i + 1, [message])) for i, (t, message) in enumerate(made)]
+    drifting = [(t + (t - T0) * ppm // 10**6, packet) for t, packet in line(sent, B)]
+    feed = tc.arbitrate([capture(drifting), capture(line(sent, A, lose=range(9, 2500, 70)))])
+    errors_ns = tc.normalise(feed)["recv"] - [t + 20_000 for t, _ in sent]
+    assert np.abs(errors_ns[5:]).max() < MS // 2 and not feed.report.late
+
+
+def test_a_clock_in_tai_throughout_is_pointed_out():
     (caution,) = tc.arbitrate(capture(line(ITCH, A, 37 * S))).report.cautions
     assert caution == "Receive times in DAY are 37 s after the exchange's own: TAI?"
 
@@ -306,3 +324,58 @@ def test_tshark_and_itch_book_read_what_merge_writes(tmp_path):
     words += ["-o", "udp.check_checksum:TRUE", "-Y", "udp.checksum.status==1", "-emoldudp64.msgseq"]
     numbers = subprocess.check_output(words, text=True).replace(",", " ").split()
     assert list(map(int, numbers)) == list(range(1, session.messages + 1))
+
+
+def test_merged_streams_are_in_order_of_time_and_keep_a_loss_at_the_tail(tmp_path, chunk):
+    other = [(t + 7, mold("OTHER", i + 1, [b"x%d" % i])) for i, (t, _) in enumerate(ITCH)]
+    ended = [*ITCH[:-3], (T0 + S, mold("DAY", 401))]
+    source = capture(sorted(line(ended, A) + line(other, B)), chunk_bytes=chunk)
+    tc.merge(tc.arbitrate(source, horizon_ns=20 * MS), tmp_path / "both.pcap")
+    assert payloads(tmp_path / "both.pcap") == [(t + 20_000, p) for t, p in sorted(ended + other)]
+    tc.merge(source, tmp_path / "day.itch", stream="DAY")
+    for name in ("both.pcap", "day.itch"):
+        assert tc.arbitrate(tmp_path / name).report.gaps == [(398, 400)]
+
+
+def test_packets_cut_by_the_snap_length_make_the_report_incomplete():
+    records = line(ITCH[:2]) + [(t, packet[:50]) for t, packet in line(ITCH[2:42])]
+    found = tc.arbitrate(capture(records)).report
+    assert found.incomplete and "the snap length cut 40" in found.cautions[-1]
+    other = [(T0, frame("198.51.100.7:53", bytes(99))[:50])]
+    assert not tc.arbitrate(capture(other + line(ITCH))).report.incomplete
+
+
+def test_a_long_window_of_zstandard_is_read(tmp_path):
+    import zstandard
+
+    packer = zstandard.ZstdCompressor(
+        compression_params=zstandard.ZstdCompressionParameters(window_log=28)
+    ).compressobj()
+    (tmp_path / "a.pcap.zst").write_bytes(packer.compress(pcap(line(ITCH))) + packer.flush())
+    assert tc.arbitrate(tmp_path).report.messages == 400
+
+
+def test_a_late_duplicate_and_a_late_retransmission_need_no_longer_horizon(chunk):
+    sent = sending("OPRA", (1, 400))
+    again = opra(21, sent[10][0], [quote(sent[10][0], b"C"), quote(sent[10][0] + 1)], resent=True)
+    records = line(sent, "224.0.204.1:45001", lose={10}) + line(sent[:3], "224.0.204.1:45001", S)
+    records += line([(T0 + 350 * MS, again)], "224.0.204.128:46001")
+    found = tc.arbitrate(capture(sorted(records), chunk_bytes=chunk), horizon_ns=20 * MS).report
+    assert (found.messages, found.missing, found.restarts, found.recovered) == (800, 0, 0, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_more_lines_and_files_than_descriptors_are_read(tmp_path, suffix):
+    for channel in range(300):
+        sent = [
+            (t, mold(f"S{channel}", i + 1, [b"x" * 900])) for i, (t, _) in enumerate(ITCH[:160])
+        ]
+        for n in range(2):
+            data = pcap(line(sent[80 * n : 80 * n + 80], f"233.252.0.1:{channel + 1}", checksum=0))
+            (tmp_path / f"{channel}-{n}.pcap{suffix}").write_bytes(
+                gzip.compress(data, 1) if suffix else data
+            )
+    few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
+    done = command("lines", tmp_path, "--json", preexec_fn=few)
+    assert json.loads(done.stdout)["messages"] == 300 * 160, done.stderr

@@ -22,7 +22,7 @@ from venues import (
 )  # fmt: skip
 
 import tickcap as tc
-from tickcap.feed import passes, survey
+from tickcap.feed import passes
 from tickcap.wire.files import rec
 from tickcap.wire.framing import mold
 
@@ -87,7 +87,6 @@ def test_a_repeated_or_delayed_packet_is_no_restart(name):
 @pytest.mark.parametrize("seed", range(8))
 def test_restarts_survive_loss_on_either_line_in_any_batching(name, seed, monkeypatch):
     monkeypatch.setattr(passes, "RELEASE_BYTES", 1)
-    monkeypatch.setattr(survey, "HEAD_BYTES", 2000)
     rng = random.Random(seed)
     runs = [(1, rng.randint(20, 60)) for _ in range(6)]
     sent = sending(name, *runs, every_ns=50 * MS)
@@ -277,6 +276,12 @@ CASES = {  # messages, missing, restarts, streams and each line's loss
     "opra-retransmission": (200, 0, 0, 1, [2]),
     "cme-restart": (200, 0, 1, 1, [0, 0]),
     "cme-snapshot-loops": (200, 0, 49, 1, [0, 0]),
+    "opra-resends-of-three-channels": (297, 3, 0, 2, [3, 5]),
+    "restart-overtaken": (400, 0, 1, 1, [0]),
+    "restart-at-the-end": (201, 0, 1, 1, [0]),
+    "restart-and-a-slow-line": (400, 0, 1, 1, [0, 200]),
+    "restart-with-its-start-lost": (400, 5000, 1, 1, [5000]),
+    "clock-steps": (200, 0, 0, 1, [1, 0]),
     "miax-tom": (50_892, 0, 0, 1, [0]),
     "nyse-imbalances": (11_819, 0, 0, 1, [0]),
     "ice-impact": (31_893, 0, 0, 1, [0]),

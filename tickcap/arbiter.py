@@ -33,9 +33,8 @@ from tickcap.support.jit import (
 )
 from tickcap.wire.copies import ABSENT, ANNOUNCED, Copies
 from tickcap.wire.framing import MOLD, Framing
+from tickcap.wire.packets import NEVER, NO_TIME
 
-NEVER = 2**63 - 1  # the time of a copy that has not come
-NO_TIME = NEVER - 1  # of one that came, but with no time to believe
 WILD_JUMP = 2**32  # a longer jump is suspect until another packet confirms it...
 NEARBY = 1000  # ...with a number no further away than this
 SHORT_HOLE = 1024  # numbers; a hole up to this long gets its rows before its copies come
@@ -56,6 +55,7 @@ class Messages(NamedTuple):
     lines: tuple[Any, ...] = ()  # which line each column is
     sent: np.ndarray = ABSENT  # int64: the send time in the packet's header, or 0
     epoch: int = 0  # restarts and announced jumps so far: numbers compare only within an epoch
+    first: int | None = None  # the number at which the epoch began, if a restart or a jump shows it
 
     def take(self, rows: np.ndarray | slice) -> "Messages":
         names = ("start", "size", "seq", "recv", "wait", "times", "sent")
@@ -116,6 +116,7 @@ class Arbiter:
         self.stream, self.framing, self.epoch = stream, framing, epoch
         self.lines: list[Any] = []  # sorted, so that a tie goes the same way in any batching
         self.first = self.next = first  # the stream's lowest number; the lowest not yet passed
+        self._began = first
         self.gaps: list[tuple[int, int]] = []  # inclusive
         self.suspect = 0  # numbers after an unconfirmed wild jump; known after `finish`
         self._window = _Window.empty(0, 0)
@@ -149,7 +150,7 @@ class Arbiter:
         return unfiled[passed]
 
     def release(self, before_ns: int) -> Messages:
-        """The messages at the front of the window that first came before `before_ns`."""
+        """The messages at the front of the window that were due before `before_ns`."""
         return self._pass(before_ns, before_ns)
 
     def deliver(self, now_ns: int, hold_ns: int) -> Messages:
@@ -235,7 +236,9 @@ class Arbiter:
         data.flags.writeable = False
         columns = out.start, out.size, out.seq, out.recv, out.wait, out.times
         lines = tuple(self.lines)
-        return Messages(self.stream, self.framing, data, *columns, lines, out.sent, self.epoch)
+        return Messages(
+            self.stream, self.framing, data, *columns, lines, out.sent, self.epoch, self._began
+        )
 
     def _note(self, gaps: list[list[int]]) -> None:
         """Add to `self.gaps`. A gap that carries on from the last is the same gap."""
@@ -259,7 +262,7 @@ def _put(
         prefetch(copies.data, copies.start[index(min(copy + 48, len(copies.seq) - 1))])
         if number >= at.floor and (tail == at.head or number > w.seq[index(tail - 1)]):
             if rare(tail > at.head and number - w.seq[index(tail - 1)] > index(1)):
-                tail = _leave_room(w, tail, number, len(copies.seq) - copy)
+                tail = _leave_room(w, tail, number, len(copies.seq) - copy + left)
             last, tail = tail, tail + 1
             _blank(w, index(last), number)
         else:
@@ -364,7 +367,7 @@ def _due(w: _Window, expected: Any, expired: int, messages_ns: int) -> tuple[int
         if w.size[row] == ANNOUNCED:
             if row >= expired:  # its copy may yet come
                 return row, expected
-        elif w.recv[row] >= messages_ns:
+        elif w.recv[row] - w.wait[row] >= messages_ns:
             return row, expected
         expected = expected + index(1)
     return len(w.seq), expected

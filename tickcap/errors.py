@@ -4,6 +4,10 @@
 class TickcapError(ValueError):
     """Input that cannot be used. The message is one line, and names the cause."""
 
+    def _render_traceback_(self) -> list[str]:
+        """Jupyter shows this in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class DamageError(TickcapError):
     """A file is cut or corrupt at `offset`, counted in its uncompressed bytes."""
@@ -16,7 +20,7 @@ class DamageError(TickcapError):
         return f"{self.name}, offset {self.offset}: {self.cause}"
 
 
-class NoFeedError(DamageError):
+class NoFeedError(TickcapError):
     """The captures hold no packet of a framing that tickcap knows, or was given."""
 
 

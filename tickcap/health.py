@@ -138,6 +138,7 @@ class StreamReport:
     wait_ns: Histogram = field(default_factory=Histogram)  # of messages that came out of order
     longest_wait_ns: int = 0
     steps: list[Gap] = field(default_factory=list, repr=False)  # where numbers are not in a row
+    announced: int = 0  # a BinaryFILE's next number, if its `.numbers` say
     _last: tuple[int, int, int | None] = (-1, 0, None)  # the epoch, number and time so far
     _peaks: Any = ((0, 0, 0),) * len(_WINDOWS)  # see `_crowd`
 
@@ -213,6 +214,7 @@ class StreamReport:
         ends = {(step.epoch, step.last): step.end_ns for step in self.steps}
         if gaps is None:
             gaps = [(0, step.first, step.last) for step in self.steps[1:]]
+            gaps += [(0, number + 1, self.announced - 1)] * (number + 1 < self.announced)
         for epoch, first, last in gaps:
             start_ns, end_ns = starts.get((epoch, first)), ends.get((epoch, last))
             if (start_ns or 0) < window[1] and window[0] <= (end_ns or NEVER):

@@ -1,30 +1,36 @@
 """Capture files in, arbitrated messages out.
 
-`sorting` sorts each batch of packets by flow. `survey` and `routes` work out which flows are lines
-of one stream, `clocks` puts them on one clock and `numbering` finds their restarts. `passes` then
-takes the batches from `reading` to `merging`, where the arbiters are. `decoder` turns messages into
-rows, and `writing` into one file.
+The files are read twice. First a `survey` notes what each flow's headers say, with `sorting` to
+tell the flows apart. From that `routes` gives every packet its place: `streams` says which stream
+and numbering it is of, `recorders` which line, and `clocks` when it came. Then `passes` takes the
+batches from `reading` to `merging`, where the arbiters are. `decoder` turns messages into rows, and
+`writing` into one file.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 
 import numpy as np
 
 from tickcap.arbiter import Messages
 from tickcap.errors import DamageError, TickcapError
-from tickcap.feed.passes import ALWAYS, Pass, ReplanError, Routing, numbered
-from tickcap.feed.reading import span_ns
-from tickcap.feed.sorting import Sorter
+from tickcap.feed.passes import ALWAYS, FOREIGN, Pass, numbered
+from tickcap.feed.routes import Routing, routed
+from tickcap.feed.sorting import Sources
+from tickcap.feed.streams import RETRANSMISSION
+from tickcap.feed.survey import Doubts, Survey
 from tickcap.health import Report
+from tickcap.support.several import listed
 from tickcap.wire import dates, ordinals
 from tickcap.wire.capture import Capture, Files, gather
+from tickcap.wire.copies import split
 from tickcap.wire.dates import When
 from tickcap.wire.framing import Framing, named
+from tickcap.wire.packets import NO_TIME
 
 HOLD_NS, HORIZON_NS, HORIZON_BYTES = 500_000, 60 * 10**9, 1 << 26
 Addresses = str | int | Iterable[str | int]
@@ -114,9 +120,7 @@ def arbitrate(
 
 
 def _listed(addresses: Addresses) -> list[str]:
-    if isinstance(addresses, str) or not isinstance(addresses, Iterable):
-        return [str(addresses)]
-    return list(map(str, addresses))
+    return list(map(str, listed(addresses)))
 
 
 def as_feed(source: "Feed | Files") -> "Feed":
@@ -140,7 +144,6 @@ class Feed:
     start: When = None  # keep only the messages received from this time...
     end: When = None  # ...until just before this one
     _report: Report | None = field(default=None, init=False, repr=False)
-    _plan: Routing | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.captures:
@@ -163,24 +166,30 @@ class Feed:
 
     def run(self, report: Report) -> Iterator[Messages]:
         """One pass, which fills in `report` as it goes."""
-        plan, self._plan = self._plan or Routing(self), None  # one that fails is not kept
-        window, given = self._window(plan), dict[str, tuple[int, int]]()
-        while True:
-            with suppress(ReplanError):
-                yield from _resumed(Pass(self, plan, report, window).messages(), given)
-                break
-        self._report, self._plan = report, plan
+        report.streams.clear()
+        yield from Pass(self, report).messages()
+        self._report = report
 
-    def _window(self, plan: Routing) -> tuple[int, int]:
-        """`start` and `end` in nanoseconds. A time of day takes a look at the days in the files."""
+    @cached_property
+    def routing(self) -> Routing:
+        """Where each packet is to go, from a survey that is made once."""
+        wired = {n: each for n, each in enumerate(self.captures) if each.format != "itch"}
+        return routed(Survey(wired, Sources(self.framing, self.only), Doubts()), self.pairs)
+
+    def window(self) -> tuple[int, int]:
+        """`start` and `end` in nanoseconds. A time of day is on the days in the files."""
         if self.start is None and self.end is None:
             return ALWAYS
-        spans = []
-        if dates.of_day(self.start) or dates.of_day(self.end):
-            spans = [span for each in plan.wired.values() if (span := span_ns(each, True))[1]]
-        first_ns = min((first for first, _ in spans), default=dates.midnight_ns(dates.ANY_DATE))
-        last_ns = max((last for _, last in spans), default=first_ns + dates.DAY_NS - 1)
-        return dates.bounds_over(self.start, self.end, first_ns, last_ns)
+        times = np.r_[self.routing.spans["first_recv"], self.routing.spans["last_recv"]]
+        times, any_ns = times[(times > 0) & (times != NO_TIME)], dates.midnight_ns(dates.ANY_DATE)
+        span = (times.min(), times.max()) if len(times) else (any_ns, any_ns + dates.DAY_NS - 1)
+        return dates.bounds_over(self.start, self.end, *map(int, span))
+
+    def left_out(self) -> "Feed | None":
+        """Just the retransmissions, if the last pass had no place for some. A store may have."""
+        spans = self.routing.spans[self.routing.line == RETRANSMISSION]
+        only = {self.routing.survey.sources[n].flow.address for n in spans["source"].tolist()}
+        return replace(self, only=sorted(only)) if self.report.skipped[FOREIGN] else None
 
     def damaged(self, report: Report, kind: str, error: TickcapError) -> None:
         """Raise `error` or, when salvaging, note the first of its kind."""
@@ -191,31 +200,14 @@ class Feed:
     def find(self, messages: Messages, row: int) -> tuple[str, int]:
         """The file and offset of a message. Only errors need it, so this searches the files."""
         seq, payload = messages.seq[row], messages.payload(row)
-        sorter = Sorter(self.framing, self.only)
-        for file, capture in enumerate(self.captures):
+        for capture in self.captures:
             with suppress(DamageError):
                 for packets in capture:
-                    if capture.format == "itch":
-                        found = [numbered(packets)]
-                    else:
-                        found = [part.copies for _, part in sorter.sort(file, packets).parts]
+                    found = [numbered(packets)] if capture.format == "itch" else []
+                    if messages.framing and not found:
+                        found = [part.copies for part in split(messages.framing, packets)]
                     for copies in found:
                         for hit in np.flatnonzero(copies.seq == seq).tolist():
                             if copies.payload(hit) == payload:
                                 return capture.name, packets.offset + int(copies.start[hit])
         raise TickcapError("a capture changed while it was being read")
-
-
-def _resumed(batches: Iterator[Messages], given: dict[str, tuple[int, int]]) -> Iterator[Messages]:
-    """Leave out what an earlier try gave: for each stream, so many messages up to some number."""
-    counts = Counter[str]()
-    for messages in batches:
-        count, last = given.get(messages.stream, (0, 0))
-        skip = count - counts[messages.stream]
-        counts[messages.stream] += len(messages.seq)
-        if 0 < skip <= len(messages.seq) and messages.seq[skip - 1] != last:
-            cause = f"a line of stream {messages.stream} first came beyond the horizon"
-            raise TickcapError(f"{cause}: raise --horizon or --horizon-mb")
-        if skip < len(messages.seq):
-            given[messages.stream] = counts[messages.stream], int(messages.seq[-1])
-            yield messages.take(slice(skip, None)) if skip > 0 else messages

@@ -1,138 +1,127 @@
-"""Receive times that cannot be believed: one packet's, or a whole line's.
+"""Putting all receive times on one clock, that of the recorder nearest the exchange's.
 
-A packet whose time is absurd gets NO_TIME. Lines whose clocks are further apart than any path
-could explain are put on one clock, that nearest the exchange's.
+Another recorder's times are moved by the running difference between the two at their common
+landmarks, which covers an offset, a drift and a step alike. A small and steady difference is left
+alone: it is the path's, and is reported as skew.
 """
 
-from collections.abc import Iterator, Mapping
-from statistics import median_low, quantiles
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from tickcap.arbiter import NO_TIME
-from tickcap.errors import DamageError
-from tickcap.wire import dates, totalview
-from tickcap.wire.capture import Capture
-from tickcap.wire.copies import Copies
+from tickcap.feed.recorders import File
+from tickcap.feed.streams import PATH_NS, RETRANSMISSION, rows_by
+from tickcap.feed.survey import Survey
+from tickcap.wire.copies import ABSENT
 from tickcap.wire.dates import SECOND_NS
-from tickcap.wire.packets import Packets
+from tickcap.wire.packets import NO_TIME
 
-PATH_NS = 200_000_000  # no route on Earth takes longer, one way
-EARLY_NS = 10**6  # the exchange's own clock may be wrong by about this much
-SPIKE_NS = 60 * SECOND_NS  # out of order with both neighbours by more than this, a time is absurd
-YEAR_NS = 365 * dates.DAY_NS  # and so is one that is this far from most of its file's
-NEIGHBOURS = 64  # packets of the batches on either side, against which a batch is judged
-_NONE = np.empty((2, 0), np.int64)
-
-
-def batches(capture: Capture) -> Iterator[Packets]:
-    """A capture's batches, with NO_TIME in place of each absurd receive time."""
-    before, waiting = _NONE, None
-    try:
-        for packets in capture:
-            if not len(packets.recv):
-                yield packets
-                continue
-            if waiting is not None:
-                yield _believed(before, waiting, _edge(packets, slice(NEIGHBOURS)))
-                last = _edge(waiting, slice(-NEIGHBOURS, None))
-                before = np.concatenate([before, last], axis=1)[:, -NEIGHBOURS:]
-            waiting = packets
-    except DamageError:
-        if waiting is not None:
-            yield _believed(before, waiting, _NONE)
-        raise
-    if waiting is not None:
-        yield _believed(before, waiting, _NONE)
+EARLY_NS = 10**6  # the exchange's own clock may be wrong by about this much, and a path may vary
+NEAR_NS = 200_000  # this near to whole seconds, as TAI is to UTC, the rest of a lag is the path's
+FEWEST = 3  # landmarks in common, to compare two clocks on
+WINDOW = 9  # landmarks, whose median outvotes a few delayed packets
+NOISE = 10  # times the usual change from one landmark to the next: more is no mere jitter
+PLACE_BITS = 44  # of an offset in a file
 
 
-def _edge(packets: Packets, rows: slice) -> np.ndarray:
-    """The times of some packets, over their flows."""
-    return np.array([packets.recv[rows], packets.flow[rows]], np.int64)
+class Clock(NamedTuple):
+    """How far one recorder's clock is ahead: throughout, or at some landmarks in its files."""
+
+    ahead_ns: np.ndarray = np.zeros(1, np.int64)
+    path_ns: int = 0  # the lag that is left to it
+    place: np.ndarray = ABSENT
+    recv: np.ndarray = ABSENT  # the right receive time there...
+    delay_ns: np.ndarray = ABSENT  # ...and how long after the exchange's time that is
+
+    def corrected(self, place: np.ndarray, recv: np.ndarray, time_ns: np.ndarray) -> np.ndarray:
+        ahead_ns = self._at(place, recv, time_ns) if len(self.ahead_ns) > 1 else self.ahead_ns[0]
+        return np.where(recv == NO_TIME, recv, recv - ahead_ns)
+
+    def _at(self, place: np.ndarray, recv: np.ndarray, time_ns: np.ndarray) -> np.ndarray:
+        """A step lies somewhere between two landmarks, and each packet's own time says which side.
+
+        Without one, the packet's place between the two has to serve.
+        """
+        after = np.searchsorted(self.place, place).clip(1, len(self.place) - 1)
+        low, high = np.sort([self.ahead_ns[after - 1], self.ahead_ns[after]], axis=0)
+        seems = recv - self.recv[0] - np.interp(place, self.place, self.recv - self.recv[0])
+        exact = (recv - time_ns - self.delay_ns[after]).clip(low, high)
+        return np.where(time_ns != NO_TIME, exact, np.where(2 * seems < low + high, low, high))
 
 
-def _believed(before: np.ndarray, packets: Packets, after: np.ndarray) -> Packets:
-    extremes = np.concatenate([before[0], [packets.recv.min(), packets.recv.max()], after[0]])
-    if np.ptp(extremes) <= SPIKE_NS:
-        return packets
-    recv = np.concatenate([before[0], packets.recv, after[0]])
-    if np.ptp(extremes) <= YEAR_NS and np.diff(recv).min(initial=0) >= -SPIKE_NS:
-        return packets
-    flow = np.concatenate([before[1], packets.flow, after[1]])
-    known = recv[recv > dates.EARLIEST_NS]
-    usual = np.sort(known)[(len(known) - 1) // 2] if len(known) else recv.max()
-    absurd = abs(recv - usual) > YEAR_NS
-    for number in np.unique(flow):
-        rows = np.flatnonzero((flow == number) & ~absurd)
-        absurd[rows] = _spikes(recv[rows])
-    ours = absurd[before.shape[1] :][: len(packets.recv)]
-    return packets._replace(recv=np.where(ours, NO_TIME, packets.recv))
+def places(files: Mapping[int, File], rows: np.ndarray, at: str = "at") -> np.ndarray:
+    """Where some spans or landmarks lie, as one rising number through each recorder's files."""
+    numbers, which = np.unique(rows["file"], return_inverse=True)
+    ranks = np.array([files[number].rank for number in numbers.tolist()], np.int64)
+    return np.asarray(ranks[which] << PLACE_BITS | rows[at])
 
 
-def _spikes(times: np.ndarray) -> np.ndarray:
-    """Where time steps far back, blame whichever of the two packets its neighbours disown."""
-    spikes = np.zeros(len(times), bool)
-    for high in np.flatnonzero(np.diff(times) < -SPIKE_NS).tolist():
-        low = high + 1
-        if high and times[high - 1] <= times[low] + SPIKE_NS:
-            spikes[high] = True
-        elif low + 1 == len(times) or times[low + 1] >= times[high] - SPIKE_NS:
-            spikes[low] = True
-        elif not high:
-            spikes[high] = True
-    return spikes
+def compared(
+    survey: Survey, files: Mapping[int, File], line: np.ndarray, clock: np.ndarray,
+    recordings: Sequence[tuple[int, ...]],
+) -> list[Clock]:  # fmt: skip
+    """Each clock against the better ones, and the survey's spans put right by it.
 
-
-def behind_ns(copies: Copies, row: int) -> int | None:
-    """How long after the exchange's own time a copy was stamped, if the feed tells its time."""
-    recv, message = int(copies.recv[row]), copies.payload(row)
-    if recv == NO_TIME:
-        return None
-    if len(copies.sent):
-        return recv - int(copies.sent[row])
-    if message and totalview.LENGTHS[message[0]] == len(message):
-        at, size = totalview.FIELDS["S"]["ts"]
-        midnight_ns = dates.midnight_ns(dates.received(recv))
-        return recv - midnight_ns - int.from_bytes(message[at : at + size])
-    return None
-
-
-def offsets_ns(
-    lags: Mapping[tuple[int, int], list[int]], behind: list[int | None], shared: bool
-) -> list[int | None]:
-    """How far each of a stream's lines has its clock ahead of the stream's, if that can be told.
-
-    `lags[a, b]` is how much later than line `a` line `b` stamped each of some messages. `shared`
-    says that one interface recorded them all, so that a small lag is no clock's.
+    `line` and `clock` have each span's. A clock's recording is its recorder, interface and line.
     """
-    steady = {}
-    for (a, b), found in lags.items():
-        if len(found) >= 3:
-            low, _, high = quantiles(found, method="inclusive")
-            if high - low < PATH_NS:
-                steady[a, b], steady[b, a] = median_low(found), -median_low(found)
-    # The best clock goes first, and each line takes its offset from one that already has one.
-    lines = range(len(behind))
-    lateness = [sum(steady.get((a, b), 0) for a in lines) for b in lines]
-    order = sorted(lines, key=lambda line: (abs(behind[line] or 0), lateness[line]))
-    offsets: dict[int, int] = {}
-    while left := [line for line in order if line not in offsets]:
-        ways = ((b, offsets[a], steady[a, b]) for b in left for a in offsets if (a, b) in steady)
-        line, base, lag = next(ways, (left[0], 0, 0))
-        whole = round(lag / SECOND_NS) * SECOND_NS  # TAI against UTC, say: the rest is the path's
-        early = not shared and max(lag, behind[line] or 0) < -EARLY_NS  # before it was sent
-        path = abs(lag - whole) < 200_000 or (abs(lag) <= PATH_NS and not early)
-        offsets[line] = base + (whole if path else lag)
-    compared = {line for line, _ in steady}
-    return [offsets[line] if line in compared else None for line in lines]
+    marks, spans, found = survey.marks, survey.spans, [Clock()] * len(recordings)
+    marks = marks[(line[marks["span"]] != RETRANSMISSION) & (marks["recv"] != NO_TIME)]
+    marks = marks[np.argsort(places(files, marks), kind="stable")]
+    message = np.unique(marks["digest"], return_inverse=True)[1]
+    recv, time_ns, earliest = marks["recv"].copy(), marks["time_ns"], np.full(len(marks), NO_TIME)
+    np.minimum.at(earliest, message, recv)
+    error_ns = abs(recv - np.where(time_ns == NO_TIME, earliest[message], time_ns))
+    best = np.full(len(marks), -1)  # for each message, its row on the best clock that has it
+    owned = rows_by(clock[marks["span"]]).items()
+    for n, rows in sorted(owned, key=lambda item: _middle(error_ns[item[1]], 0.9)):
+        rows = np.sort(rows[np.unique(message[rows], return_index=True)[1]])  # without repeats
+        ours, new = rows[best[message[rows]] >= 0], rows[best[message[rows]] < 0]
+        right, best[message[new]] = best[message[ours]], new
+        if len(ours) >= FEWEST:
+            shared = recordings[n][:2] == recordings[clock[marks["span"][right[0]]]][:2]
+            early = (
+                _middle(recv[ours] - np.where(time_ns == NO_TIME, recv, time_ns)[ours]) < -EARLY_NS
+            )
+            ahead_ns, path_ns = _ahead_ns(recv[ours] - recv[right], shared, early)
+            delay_ns = _smoothed(recv[right] - time_ns[ours]) + path_ns
+            found[n] = Clock(ahead_ns, path_ns, places(files, marks[ours]), recv[right], delay_ns)
+            recv[new] = found[n].corrected(places(files, marks[new]), recv[new], time_ns[new])
+            own = np.flatnonzero(clock == n)
+            for end, at in (("first", "at"), ("last", "last_at")):
+                times = spans[f"{end}_recv"][own], spans[f"{end}_ns"][own]
+                spans[f"{end}_recv"][own] = found[n].corrected(
+                    places(files, spans[own], at), *times
+                )
+                # TotalView's time of day took its date from this clock, which may have another.
+                misdated_ns = _middle(time_ns[ours] - time_ns[right])
+                spans[f"{end}_ns"][own] -= misdated_ns * (times[1] != NO_TIME)
+    return found
 
 
-def stepped_ns(skews_ns: np.ndarray, counts: np.ndarray) -> int:
-    """The step of a line's clock, or 0. A queue spreads long skews out, but a step leaves one."""
-    counts = counts * (abs(skews_ns) > PATH_NS)
-    steady = counts.sum() >= 100 and 2 * counts.max() >= counts.sum()
-    return int(skews_ns[counts.argmax()]) if steady else 0
+def _middle(values: np.ndarray, share: float = 0.5) -> int:
+    """A median or another quantile, without the rounding of floats."""
+    return int(np.sort(values)[int((len(values) - 1) * share)])
 
 
-def corrected(recv: np.ndarray, offset_ns: int) -> np.ndarray:
-    return np.where(recv == NO_TIME, recv, recv - offset_ns) if offset_ns else recv
+def _ahead_ns(lag_ns: np.ndarray, shared: bool, early: bool) -> tuple[np.ndarray, int]:
+    """The clock's part of each lag (or of all, if it is steady), and the path's.
+
+    Lines that `shared` an interface have one clock, unless their files were joined afterwards.
+    An `early` clock stamped packets before they were sent.
+    """
+    running, noise_ns = _smoothed(lag_ns), NOISE * _middle(abs(np.diff(lag_ns)), 0.9)
+    wanders = np.ptp(running) > (PATH_NS if shared else min(max(noise_ns, EARLY_NS), PATH_NS))
+    usual = int(running[0]) if wanders else _middle(lag_ns)
+    rest = usual - round(usual / SECOND_NS) * SECOND_NS
+    possible = abs(usual) <= PATH_NS and (shared or not (early and usual < -EARLY_NS))
+    path_ns = rest if abs(rest) < NEAR_NS else usual if possible and not wanders else 0
+    return (running if wanders else np.array([usual])) - path_ns, path_ns
+
+
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    """A running median, which keeps a step sharp."""
+    ends = [[_middle(some)] * (WINDOW // 2) for some in (values[:FEWEST], values[-FEWEST:])]
+    windows = sliding_window_view(np.r_[ends[0], values, ends[1]], WINDOW)
+    return np.sort(windows, axis=1)[:, WINDOW // 2]

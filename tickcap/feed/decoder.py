@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tickcap.arbiter import Messages
-from tickcap.errors import DamageError
+from tickcap.errors import DamageError, TickcapError
 from tickcap.feed import Feed
 from tickcap.health import Report
 
@@ -113,4 +113,4 @@ def _choose(feed: Feed, messages: Messages, decoders: Sequence[Decoder]) -> Deco
         f"this decodes only {names}, and stream {messages.stream} is another feed in {framing}"
         f" ({decoders[0].objection(messages)})"
     )
-    raise DamageError(*feed.find(messages, 0), cause)
+    raise TickcapError(f"{feed.find(messages, 0)[0]}: {cause}")

@@ -1,67 +1,83 @@
 """One stream's copies into its arbiters, one for each epoch, and its messages out again."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from tickcap.arbiter import Arbiter, ConflictError, Messages
-from tickcap.feed.numbering import Epochs
-from tickcap.feed.routes import Route
-from tickcap.wire.copies import ANNOUNCED, CONTROL, Copies
-from tickcap.wire.framing import Framing
+from tickcap.feed.routes import Routing, Stream
+from tickcap.feed.streams import LEFT_OUT, RETRANSMISSION
+from tickcap.health import RESENT
+from tickcap.wire.copies import ANNOUNCED, CONTROL, IDLE, Copies
+from tickcap.wire.packets import NO_TIME
 
 
 class Merger:
-    def __init__(self, stream: str, framing: Framing, epochs: Epochs) -> None:
-        self.stream, self.framing, self.epochs = stream, framing, epochs
-        self.arbiters: dict[int, Arbiter] = {}  # of the epochs that are still open
-        self.closed = 0  # how many are not
-        self.gaps: list[tuple[int, int, int]] = []  # of those: epoch, first and last numbers
+    def __init__(self, stream: Stream, routing: Routing) -> None:
+        self.stream, spans, epoch = stream, routing.spans[stream.rows], routing.epoch[stream.rows]
+        # When each epoch's first packet came, and the lowest number that a line had in it.
+        self.began_ns, self.lowest = np.full((2, len(stream.epochs) + 1), NO_TIME)
+        own = (routing.line[stream.rows] != RETRANSMISSION) & (spans["role"] & IDLE == 0)
+        np.minimum.at(self.began_ns, epoch, spans["first_recv"])
+        np.minimum.at(self.lowest, epoch[own], spans["first"][own])
+        self.began_ns[-1] = NO_TIME  # that place was for what is of no epoch
+        self.arbiters: dict[int, Arbiter] = {}  # of the epochs that are open
+        self.closed: list[tuple[int, int, list[tuple[int, int]]]] = []  # first, next and gaps
         self.suspect = 0
 
     @property
     def held_bytes(self) -> int:
         return sum(arbiter.held_bytes for arbiter in self.arbiters.values())
 
-    def add(self, copies: Copies, route: Route) -> Iterator[tuple[Copies, ConflictError | None]]:
-        """File some copies. Yields, alone, each that conflicts or has come too late to be used."""
-        if route.line is None:
-            copies = copies.take((copies.seq >= route.lowest) & (copies.size != ANNOUNCED))
-        for epoch, some in self.epochs.divide(copies, route.line):
-            if epoch >= self.closed and epoch not in self.arbiters:
-                first = self.epochs.first(epoch)
-                self.arbiters[epoch] = Arbiter(self.stream, self.framing, first, epoch)
-            arbiter, passed = self.arbiters.get(epoch), None
-            while arbiter and passed is None:
-                try:
-                    passed = arbiter.add(some, route.column)
-                except ConflictError as conflict:
-                    row = conflict.row
-                    if not (len(some.role) and some.role[row] & CONTROL):
-                        yield some.take(slice(row, row + 1)), conflict
-                    some = some.take(np.arange(len(some.seq)) != row)
-            late = some if passed is None else some.take(passed)
-            if len(late.seq) and (news := self._news(late, epoch, route)).any():
-                yield late.take(np.flatnonzero(news)[:1]), None
+    def _arbiter(self, epoch: int) -> Arbiter:
+        if epoch not in self.arbiters:
+            name, framing, *_ = self.stream
+            self.arbiters[epoch] = Arbiter(name, framing, self.stream.epochs[epoch].first, epoch)
+        return self.arbiters[epoch]
 
-    def _news(self, late: Copies, epoch: int, route: Route) -> np.ndarray:
-        """Which of some copies, whose numbers have passed, would have changed the result."""
+    def asked_for(self, resent: Copies, epoch: int) -> Copies:
+        """A retransmission of what came before the capture began is another firm's business."""
+        known = self.stream.epochs[epoch].first is not None or self.lowest[epoch] == NO_TIME
+        wanted = (resent.seq >= (0 if known else int(self.lowest[epoch]))) & (epoch != LEFT_OUT)
+        return resent.take(wanted & (resent.size != ANNOUNCED))
+
+    def add(self, copies: Copies, epoch: int, line: int) -> Iterator[tuple[Copies, Any]]:
+        """File some copies. Yields, alone, each that conflicts or has come too late to be used."""
+        column = RESENT if line == RETRANSMISSION else line
+        while epoch >= len(self.closed):
+            try:
+                passed = self._arbiter(epoch).add(copies, column)
+            except ConflictError as conflict:
+                if not (len(copies.role) and copies.role[conflict.row] & CONTROL):
+                    yield copies.take(slice(conflict.row, conflict.row + 1)), conflict
+                copies = copies.take(np.arange(len(copies.seq)) != conflict.row)
+                continue
+            if not len(passed):
+                return
+            copies = copies.take(passed)
+            break
+        if (news := self._news(copies, epoch)).any():
+            yield copies.take(np.flatnonzero(news)[:1]), None
+
+    def _news(self, late: Copies, epoch: int) -> np.ndarray:
+        """Which of some copies, whose numbers have passed, are no mere duplicates."""
         arbiter = self.arbiters.get(epoch)
-        if route.line is not None:
-            return (late.size != ANNOUNCED) | (late.seq < ((arbiter and arbiter.first) or 0))
-        gaps = arbiter.gaps if arbiter else [gap[1:] for gap in self.gaps if gap[0] == epoch]
-        edges = np.array([(first, last + 1) for first, last in gaps], np.uint64).ravel()
-        return np.searchsorted(edges, late.seq, "right") % 2 == 1
+        first, following, gaps = _extent(arbiter) if arbiter else self.closed[epoch]
+        lacking = [(0, first - 1), *gaps, (following, 2**64 - 2)]
+        edges = np.array([(low, high + 1) for low, high in lacking], np.uint64).ravel()
+        return (np.searchsorted(edges, late.seq, "right") % 2 == 1) & (late.size != ANNOUNCED)
 
     def release(self, before_ns: int | None = None) -> Iterator[Messages]:
         """What first came before a time; by default, everything."""
-        breaks = self.epochs.breaks
-        for epoch in sorted(self.arbiters):
-            over = epoch < len(breaks) and breaks[epoch].recv_ns < (before_ns or 0)
-            if before_ns is not None and not over:
-                yield self.arbiters[epoch].release(before_ns)
+        for epoch in range(len(self.closed), len(self.stream.epochs)):
+            if before_ns is not None and self.began_ns[epoch + 1] >= before_ns:
+                yield self._arbiter(epoch).release(before_ns)
                 return
-            arbiter, self.closed = self.arbiters.pop(epoch), epoch + 1
-            yield arbiter.finish()
-            self.gaps += [(epoch, *gap) for gap in arbiter.gaps]
+            yield (arbiter := self._arbiter(epoch)).finish()
+            self.closed.append(_extent(self.arbiters.pop(epoch)))
             self.suspect += arbiter.suspect
+
+
+def _extent(arbiter: Arbiter) -> tuple[int, int, list[tuple[int, int]]]:
+    return arbiter.first or 0, arbiter.next or 0, arbiter.gaps

@@ -1,100 +1,41 @@
 """One pass over a feed's captures, in bounded memory.
 
 Messages leave once they are a *horizon* old, or sooner if the arbiters hold too many bytes. A copy
-that comes after that can be neither compared nor put in order, so the run is refused.
-
-Most captures hold no surprise, so a pass begins with a plan drawn from the heads of the files. If
-it then meets a new source or a restart, it looks over the whole and begins again.
+that comes after that is a duplicate. If it is a message's first, it can no longer be put in order,
+and the run is refused.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tickcap.arbiter import NO_TIME, Messages
+from tickcap.arbiter import Messages
 from tickcap.errors import CutError, DamageError, NoFeedError, TickcapError
-from tickcap.feed import clocks
+from tickcap.feed import absurd
 from tickcap.feed.merging import Merger
-from tickcap.feed.numbering import Break, Epochs, Watcher
-from tickcap.feed.reading import Batch, in_step
-from tickcap.feed.routes import Route, routes, title
-from tickcap.feed.sorting import UNKNOWN, Sorter, Source
-from tickcap.feed.survey import Survey
+from tickcap.feed.reading import Batch, Part, in_step
+from tickcap.feed.routes import Stream
+from tickcap.feed.sorting import UNKNOWN
+from tickcap.feed.streams import PATH_NS, RETRANSMISSION
 from tickcap.health import LineReport, Report, StreamReport
-from tickcap.support.text import time_text
 from tickcap.support.threads import ahead
 from tickcap.wire import dates, totalview
 from tickcap.wire.capture import Capture
-from tickcap.wire.copies import ANNOUNCED, Copies, Split
+from tickcap.wire.copies import ANNOUNCED, Copies
 from tickcap.wire.ordinals import original
-from tickcap.wire.packets import Flow, Packets
+from tickcap.wire.packets import ANY_PORT, Packets
 
 if TYPE_CHECKING:
     from tickcap.feed import Feed
 
 MAX_STREAMS = 1024
-CONFLICT = "different message under a used number"
+CONFLICT, FOREIGN = "different message under a used number", "retransmission of another stream"
 MAX_CONFLICTS = 100  # to salvage past. More are no stray corruption, but another numbering
 RELEASE_BYTES = 1 << 22  # below this, looking for old messages is not worth the time
 BATCH_ROWS = 1 << 16
 ALWAYS = 0, dates.FOREVER  # the window of a feed with no start or end
-
-
-class ReplanError(Exception):
-    """The captures hold something that the plan does not."""
-
-
-class Routing:
-    """The plan of a pass: where each source's packets go, and where the numbering breaks."""
-
-    def __init__(self, feed: "Feed") -> None:
-        self.feed, self.sorter = feed, Sorter(feed.framing, feed.only)
-        self.wired = {i: each for i, each in enumerate(feed.captures) if each.format != "itch"}
-        self.breaks: dict[str, dict[str, list[Break]]] | None = None  # by stream and line
-        survey = Survey(self.wired, self.sorter, whole=False)
-        self.early, self.whole = set(survey.tracks), survey.whole
-        found = routes(survey, feed.pairs)
-        if found is None:
-            self.survey_all()
-        else:
-            self.routes = found
-
-    def survey_all(self) -> None:
-        if self.whole:
-            raise TickcapError("a capture changed while it was being read")
-        self.whole, self.breaks = True, None
-        survey = Survey(self.wired, self.sorter, whole=True)
-        self.routes = routes(survey, self.feed.pairs, self.early) or {}
-
-    def find_breaks(self) -> None:
-        def scan(capture: Capture) -> Iterator[Packets]:
-            with suppress(DamageError):  # the pass itself reports it
-                yield from clocks.batches(capture)
-
-        watchers: dict[str, dict[str, Watcher]] = defaultdict(lambda: defaultdict(Watcher))
-        for batch in in_step(self.wired, self.routes, self.sorter, scan, self.feed.horizon_bytes):
-            for route, part in self.routed(batch):
-                if route and route.line is not None:
-                    watchers[route.stream][route.line].watch(
-                        part.copies, batch.file, route.overlaps
-                    )
-        self.breaks = {
-            stream: {line: watcher.breaks for line, watcher in lines.items()}
-            for stream, lines in watchers.items()
-        }
-
-    def routed(self, batch: Batch) -> Iterator[tuple[Route | None, Split]]:
-        """Each part of a batch with its route, and with its times on its stream's clock."""
-        for source, part in batch.sorted.sound:
-            if source not in self.routes:
-                self.survey_all()
-                raise ReplanError
-            route = self.routes[source]
-            recv = clocks.corrected(part.copies.recv, route.offset_ns if route else 0)
-            yield route, part._replace(copies=part.copies._replace(recv=recv))
 
 
 def numbered(packets: Packets) -> Copies:
@@ -118,50 +59,50 @@ def _inside(messages: Messages, start_ns: int, end_ns: int) -> Messages:
 
 
 class Pass:
-    """The state of one reading, under one plan."""
+    """The state of one reading."""
 
-    def __init__(
-        self, feed: "Feed", plan: Routing, report: Report, window: tuple[int, int]
-    ) -> None:
-        self.feed, self.plan, self.report, self.window = feed, plan, report, window
+    def __init__(self, feed: "Feed", report: Report) -> None:
+        self.feed, self.routing, self.report, self.window = (
+            feed,
+            feed.routing,
+            report,
+            feed.window(),
+        )
         self.skipped = Counter[str]()
-        self.corrupt = Counter[tuple[Capture, Flow]]()
-        self.mergers: dict[str, Merger] = {}
-        self.watchers: dict[tuple[str, str], Watcher] = defaultdict(Watcher)
         self.age_ns = feed.horizon_ns  # the horizon in force, which the cap in bytes can shorten
         self.shortened = False  # whether it ever has
-        self.untimed = 0  # packets
         self.released_ns = 0  # what came before this time has left
-        self.used = {source.file for source, route in plan.routes.items() if route}
-        report.streams.clear()
-        for source, route in plan.routes.items():
-            if route:
-                self._expect(source, route)
-        if len(report.streams) > MAX_STREAMS:
+        streams = self.routing.streams
+        if len(streams) > MAX_STREAMS:
             raise TickcapError(f"more than {MAX_STREAMS} streams: choose some with --only")
-        for stream in report.streams.values():
-            stream.lines = dict(sorted(stream.lines.items(), key=lambda item: item[1].column))
+        # Retransmissions of a channel that has no line here are left out, unless there is no other.
+        every = not any(stream.lines for stream in streams)
+        kept = {
+            n: Merger(each, self.routing) for n, each in enumerate(streams) if each.lines or every
+        }
+        self.mergers = dict(sorted(kept.items(), key=lambda item: item[1].began_ns[0]))
+        self.lines = {n: self._expect(streams[n]) for n in self.mergers}
 
-    def _expect(self, source: Source, route: Route) -> None:
-        """Give a source its stream and its line, in the report and among the mergers."""
-        name, capture, framing = route.stream, self.feed.captures[source.file], source.framing
-        if name not in self.mergers:
-            epochs = Epochs((self.plan.breaks or {}).get(name, {}), timed=framing.sent[1] > 0)
-            self.mergers[name] = Merger(name, framing, epochs)
-            session = title(source.session)
-            self.report.streams[name] = StreamReport(name, framing, self.feed.hold_ns, session)
-        stream = self.report.streams[name]
-        if abs(route.behind_ns) > clocks.PATH_NS:
-            stream.behind_ns = route.behind_ns
-        if route.line is None:
-            line = stream.resent
-        else:
-            line = LineReport(route.line, route.column, clock_offset_ns=route.offset_ns)
-            line = stream.lines.setdefault(route.line, line)
-        if (capture, source.flow) not in line.sources:
-            line.sources.append((capture, source.flow))
-        if route.overlaps:
-            line.repeated_until_ns[capture] = route.repeated_until_ns
+    def _expect(self, stream: Stream) -> list[LineReport]:
+        """Give a stream its place in the report. Returns its lines, then its retransmissions."""
+        routing, captures = self.routing, self.feed.captures
+        report = StreamReport(stream.name, stream.framing, self.feed.hold_ns, stream.session)
+        report.behind_ns = stream.behind_ns if abs(stream.behind_ns) > PATH_NS else 0
+        self.report.streams[stream.name] = report
+        for column, (name, clock) in enumerate(stream.lines.items()):
+            ahead_ns = routing.clocks[clock].ahead_ns
+            report.lines[name] = LineReport(
+                name, column, clock_offset_ns=int(max(ahead_ns, key=abs))
+            )
+        lines, spans = [*report.lines.values(), report.resent], routing.spans[stream.rows]
+        columns = routing.line[stream.rows], spans["file"], spans["source"]
+        for line, file, source in dict.fromkeys(zip(*(c.tolist() for c in columns), strict=True)):
+            flow = routing.survey.sources[source].flow
+            lines[line].sources.append((captures[file], flow))
+            lines[line].corrupt += routing.survey.notes[file].corrupt[flow]
+            if (until_ns := routing.files[file].repeated_until_ns) >= 0:
+                lines[line].repeated_until_ns[captures[file]] = until_ns
+        return lines
 
     def messages(self) -> Iterator[Messages]:
         batches = (
@@ -179,20 +120,18 @@ class Pass:
         self._close()
 
     def _released(self) -> Iterator[Messages]:
-        feed, plan = self.feed, self.plan
+        feed = self.feed
         for file, capture in enumerate(feed.captures):
-            if file not in plan.wired:
+            if file not in self.routing.survey.captures:
                 yield from self._binary_file(capture)
         held, release_at = 0, min(RELEASE_BYTES, feed.horizon_bytes)
-        batches = in_step(plan.wired, plan.routes, plan.sorter, self._scan, feed.horizon_bytes)
-        for batch in ahead(batches, 3):
-            if batch.now_ns - feed.horizon_ns > self.window[1]:
+        for now_ns, batch in ahead(in_step(self.routing, self._scan, feed.horizon_bytes), 2):
+            if now_ns - feed.horizon_ns > self.window[1]:
                 break
-            self.released_ns = self.released_ns or batch.now_ns
+            self.released_ns = self.released_ns or now_ns
             if held >= release_at:
-                yield from self._release(batch)
-                held = self._held()
-                release_at = min(max(held * 3 // 2, RELEASE_BYTES), feed.horizon_bytes)
+                yield from self._release(batch, now_ns)
+                release_at = min(max(self._held() * 3 // 2, RELEASE_BYTES), feed.horizon_bytes)
             self._add(batch)
             held = self._held()
         for merger in self.mergers.values():
@@ -201,7 +140,7 @@ class Pass:
     def _scan(self, capture: Capture) -> Iterator[Packets]:
         offset = 0
         try:
-            for packets in capture if capture.format == "itch" else clocks.batches(capture):
+            for packets in capture if capture.format == "itch" else absurd.batches(capture):
                 if self.feed.progress:
                     self.feed.progress(packets.offset + len(packets.data) - offset)
                     offset = packets.offset + len(packets.data)
@@ -221,64 +160,48 @@ class Pass:
         for packets in self._scan(capture):
             none, times = packets.recv, np.empty((len(packets.start), 0), np.int64)
             yield Messages(name, None, *numbered(packets)[:5], none, times, sent=none)
+        self.report.streams[name].announced = capture.jumps.get(capture.size, 0)  # a lost tail
 
     def _add(self, batch: Batch) -> None:
-        self.skipped.update(batch.sorted.skipped)
-        for flow, count in batch.sorted.corrupt.items():
-            self.corrupt[self.feed.captures[batch.file], flow] += count
-        self.untimed += int(np.count_nonzero(batch.packets.recv == NO_TIME))
-        for source, part in batch.sorted.parts:
-            if len(part.malformed):
-                at = int(batch.packets.start[part.malformed[0]])
-                cause = f"not a sound {source.framing.name} packet"
-                if source.file not in self.used:
-                    cause += "; if the file holds another feed, name it with --framing"
-                self.feed.damaged(self.report, "malformed packet", self._damage(batch, at, cause))
-                self.skipped["malformed packet"] += len(part.malformed)
-        for route, part in self.plan.routed(batch):
-            if not route:
-                self.skipped["retransmission of another stream"] += part.packets
-                continue
-            if self.plan.breaks is None and route.line is not None:
-                watcher = self.watchers[route.stream, route.line]
-                watcher.watch(part.copies, batch.file, route.overlaps)
-                if watcher.breaks:
-                    self._seek_breaks()
-            self._count(batch, route, part)
-            for copy, conflict in self.mergers[route.stream].add(part.copies, route):
-                self._seek_breaks()
-                self._refuse(batch, route, copy, conflict)
+        for framing, start in batch.malformed:
+            cause = f"not a sound {framing.name} packet"
+            if batch.file not in self.routing.files:
+                cause += "; if the file holds another feed, name it with --framing"
+            self.feed.damaged(self.report, "malformed packet", self._damage(batch, start, cause))
+            self.skipped["malformed packet"] += 1
+        for part in batch.parts:
+            stream, epoch, line, *_ = part.route
+            merger, copies = self.mergers.get(stream), part.copies
+            if merger and line == RETRANSMISSION:
+                copies = merger.asked_for(copies, epoch)
+            if not merger or len(copies.seq) < len(part.copies.seq):
+                self.skipped[FOREIGN] += len(part.recv)
+            if merger:
+                self._count(self.lines[stream][line], part)
+                for copy, conflict in merger.add(copies, epoch, line) if epoch >= 0 else ():
+                    self._refuse(batch, merger.stream.name, copy, conflict)
 
-    def _seek_breaks(self) -> None:
-        """At the first sign of a restart, find them all and begin again."""
-        if self.plan.breaks is None:
-            self.plan.find_breaks()
-            raise ReplanError
-
-    def _count(self, batch: Batch, route: Route, part: Split) -> None:
+    def _count(self, line: LineReport, part: Part) -> None:
         """Count a line's packets, but not outside the window, nor twice where files overlap."""
-        stream = self.report.streams[route.stream]
-        line = stream.resent if route.line is None else stream.lines[route.line]
-        packets, heartbeats, size = part.packets, part.heartbeats, part.copies.size
-        start_ns = max(self.window[0], route.repeated_until_ns + 1 - route.offset_ns)
-        if route.overlaps or self.window != ALWAYS:
-            recv = clocks.corrected(batch.packets.recv[part.rows], route.offset_ns)
-            packets = int(np.count_nonzero((start_ns <= recv) & (recv < self.window[1])))
-            size = size[(start_ns <= part.copies.recv) & (part.copies.recv < self.window[1])]
-            heartbeats = int(np.count_nonzero(size == ANNOUNCED))
+        packets, size = len(part.recv), part.copies.size
+        if part.fresh is not None or self.window != ALWAYS:
+            counted = (self.window[0] <= part.recv) & (part.recv < self.window[1])
+            counted &= True if part.fresh is None else part.fresh
+            packets, size = int(counted.sum()), size[np.repeat(counted, np.diff(part.edges))]
+        heartbeats = int(np.count_nonzero(size == ANNOUNCED))
         line.packets, line.heartbeats = line.packets + packets, line.heartbeats + heartbeats
-        line.copies += int(np.count_nonzero(size != ANNOUNCED)) if heartbeats else len(size)
+        line.copies += len(size) - heartbeats
 
     def _damage(self, batch: Batch, at: int, cause: str) -> DamageError:
-        return DamageError(self.feed.captures[batch.file].name, batch.packets.offset + at, cause)
+        return DamageError(self.feed.captures[batch.file].name, batch.offset + int(at), cause)
 
-    def _refuse(self, batch: Batch, route: Route, copy: Copies, conflict: Exception | None) -> None:
+    def _refuse(self, batch: Batch, stream: str, copy: Copies, conflict: Exception | None) -> None:
         option = "--horizon-mb" if self.shortened else "--horizon"
         cause = conflict or (
-            f"number {copy.seq[0]} of stream {route.stream} came beyond the horizon of"
+            f"number {copy.seq[0]} of stream {stream} came beyond the horizon of"
             f" {self.age_ns / 1e9:.3g} s: raise {option}"
         )
-        error = self._damage(batch, int(copy.start[0]), str(cause))
+        error = self._damage(batch, copy.start[0], str(cause))
         if not conflict or self.skipped[CONFLICT] == MAX_CONFLICTS:
             raise error
         self.feed.damaged(self.report, CONFLICT, error)
@@ -287,9 +210,9 @@ class Pass:
     def _held(self) -> int:
         return sum(merger.held_bytes for merger in self.mergers.values())
 
-    def _release(self, batch: Batch) -> Iterator[Messages]:
+    def _release(self, batch: Batch, now_ns: int) -> Iterator[Messages]:
         """Let go of what is a horizon old; and, while that is too much, of the older half."""
-        feed, now_ns = self.feed, batch.now_ns
+        feed = self.feed
         self.age_ns = min(max(now_ns - self.released_ns, 0), feed.horizon_ns)
         if self.age_ns == feed.horizon_ns:
             yield from self._keep_only(self.age_ns, now_ns)
@@ -310,36 +233,38 @@ class Pass:
             yield from merger.release(self.released_ns)
 
     def _close(self) -> None:
-        report, captures = self.report, self.feed.captures
-        report.skipped.update(+self.skipped)
-        report.untimed = self.untimed
-        for file, capture in enumerate(captures):
+        report, routing = self.report, self.routing
+        ports = {int(s.flow.address.rpartition(":")[2] or 0) for s in routing.survey.sources}
+        ports |= set() if self.feed.only else {ANY_PORT}
+        used = {capture for lines in self.lines.values() for x in lines for capture, _ in x.sources}
+        for number, capture in enumerate(self.feed.captures):
             name = original(capture.name)
-            if file not in self.plan.wired and not report.streams[name].steps:
+            if file := routing.survey.notes.get(number):
+                self.skipped += file.skipped
+                report.untimed += file.untimed
+                if cut := sum(file.cut[port] for port in ports):
+                    cause = f"{capture.name}: the snap length cut {cut:,} of the feed's packets"
+                    report.damage.setdefault(f"snap length of {capture.name}", cause)
+            elif not report.streams[name].steps:
                 del report.streams[name]
-            if file not in self.used and name not in report.streams:
+            if capture not in used and name not in report.streams:
                 report.unused.append(capture.name)
+        report.skipped.update(+self.skipped)
         if not report.streams:
             raise self._nothing()
+        mergers = {merger.stream.name: merger for merger in self.mergers.values()}
         for stream in report.streams.values():
-            self._close_stream(stream)
+            self._close_stream(stream, mergers.get(stream.name))
         report.streams = dict(sorted(report.streams.items(), key=lambda s: (s[1].first_ns, s[0])))
 
-    def _close_stream(self, stream: StreamReport) -> None:
-        merger, (start_ns, end_ns) = self.mergers.get(stream.name), self.window
-        stream.close(merger.gaps if merger else None, self.window)
-        if merger:
-            stream.suspect = merger.suspect
-            restarts = [found for found in merger.epochs.breaks if found.restart]
-            stream.restarts = sum(start_ns <= found.recv_ns < end_ns for found in restarts)
-        for line in stream.lines.values():
-            line.corrupt = sum(self.corrupt[source] for source in line.sources)
-            if step_ns := clocks.stepped_ns(*line.skew_ns.buckets()):
-                cause = (
-                    f"a clock of stream {stream.name} stepped by about {time_text(abs(step_ns))},"
-                    " so its lines' times cannot be merged: keep one line, with --only"
-                )
-                self.feed.damaged(self.report, "clock step", TickcapError(cause))
+    def _close_stream(self, stream: StreamReport, merger: Merger | None) -> None:
+        if not merger:
+            return stream.close(None, self.window)
+        gaps = [(epoch, *gap) for epoch, (*_, some) in enumerate(merger.closed) for gap in some]
+        stream.close(gaps, self.window)
+        stream.suspect, (start_ns, end_ns) = merger.suspect, self.window
+        for epoch, began_ns in zip(merger.stream.epochs, merger.began_ns.tolist(), strict=False):
+            stream.restarts += epoch.restart and start_ns <= began_ns < end_ns
 
     def _nothing(self) -> TickcapError:
         if self.report.damage and not self.report.skipped:
@@ -347,4 +272,4 @@ class Pass:
         skipped = ", ".join(f"{count:,} {why}" for why, count in self.report.skipped.items())
         cause = "no packet of a known feed" + (f" (skipped: {skipped})" if skipped else "")
         advice = "; describe its packets with --framing" if self.skipped[UNKNOWN] else ""
-        return NoFeedError(self.feed.captures[0].name, 0, cause + advice)
+        return NoFeedError(f"{self.feed.captures[0].name}, offset 0: {cause}{advice}")

@@ -1,101 +1,148 @@
-"""Reading files in step: oldest batch first, by the clock of each one's streams."""
+"""Reading the recorders' files in step, oldest batch first, and cutting each batch by route."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tickcap.arbiter import NO_TIME
-from tickcap.errors import DamageError
-from tickcap.feed import clocks
-from tickcap.feed.routes import Route
-from tickcap.feed.sorting import Sorted, Sorter, Source
-from tickcap.wire.capture import Capture
-from tickcap.wire.packets import Packets
+import numpy as np
 
-Routes = Mapping[Source, Route | None]
+from tickcap.feed.clocks import PLACE_BITS
+from tickcap.feed.routes import Routing
+from tickcap.feed.sorting import Sorter
+from tickcap.feed.streams import PATH_NS, RETRANSMISSION, rows_by
+from tickcap.wire.capture import Capture
+from tickcap.wire.copies import Copies, split
+from tickcap.wire.framing import Framing
+from tickcap.wire.packets import NO_TIME, Packets
+
+SMALLEST_CHUNK = 1 << 16  # bytes. Below it, the Python around each kernel is most of the work
+
+
+class Route(NamedTuple):
+    stream: int
+    epoch: int
+    line: int
+    clock: int
+    wanted: int  # whether this reading of the file takes it
+
+
+class Part(NamedTuple):
+    """The copies of some packets that take one route."""
+
+    route: Route
+    copies: Copies
+    recv: np.ndarray  # of each packet
+    edges: np.ndarray  # between the packets' copies
+    fresh: np.ndarray | None  # which packets the file before did not have too, if it had any
 
 
 class Batch(NamedTuple):
-    now_ns: int  # no batch still to come starts earlier
     file: int
-    packets: Packets
-    sorted: Sorted
+    offset: int  # of the copies' data in the file
+    parts: list[Part]
+    malformed: list[tuple[Framing, int]]  # where each such packet starts
+    first_ns: int
 
 
-class _Reading(NamedTuple):
-    """One reading of a file. If its flows are on different clocks, there is one for each."""
+class _Reading:
+    """One reading of a file. `rows` are its spans, of which this takes those that are `wanted`."""
 
-    file: int
-    offset_ns: int
-    others: frozenset[Source]  # those that another reading takes
-    main: bool  # whether it also counts what is no source's
+    def __init__(self, routing: Routing, file: int, rows: np.ndarray, wanted: np.ndarray) -> None:
+        self.routing, self.file, self.notes = routing, file, routing.survey.notes[file]
+        self.sorter, self.main = Sorter(routing.survey.known), all(wanted[:1])
+        source, at = routing.spans["source"][rows].astype(np.int64), routing.spans["at"][rows]
+        columns = routing.stream, routing.epoch, routing.line, routing.clock
+        table = np.array([*(column[rows] for column in columns), wanted, source, at])
+        table = table[:, np.lexsort((at, source))]
+        table = table[:, np.diff(table[:-1], prepend=-2).any(axis=0)]  # where the route changes
+        self.routes = [Route(*route) for route in table[:-2].T.tolist()]
+        # A source's first route also takes what the survey passed over before it.
+        self.keys = table[-2] << PLACE_BITS | table[-1] * (np.diff(table[-2], prepend=-1) == 0)
+        self.wrong = [routing.clocks[route.clock] for route in self.routes]
+        wanders = any(len(clock.ahead_ns) > 1 for clock in self.wrong)
+        self.plain = self.notes.clean and len(self.routes) == 1 and not wanders
 
+    def _sorted(self, packets: Packets) -> Iterator[tuple[Framing, np.ndarray, Any, np.ndarray]]:
+        """Each framing's packets in order of route, where each route's begin, and their times."""
+        count, at = len(packets.start), packets.offset + packets.start
+        if self.plain:  # then there is nothing to sort
+            framing = self.routing.streams[self.routes[0].stream].framing
+            yield framing, np.arange(count, dtype=np.int64), [0, count], packets.recv
+            return
+        for framing, h in self.sorter.sort(packets, ~np.isin(at, self.notes.corrupt_at)):
+            order = np.argsort(h.sender, kind="stable")
+            keys = h.sender[order].astype(np.int64) << PLACE_BITS | at[rows := h.row[order]]
+            yield (
+                framing,
+                rows,
+                [*np.searchsorted(keys, self.keys).tolist(), count],
+                h.time_ns[order],
+            )
 
-def _readings(file: int, routes: Routes) -> list[_Reading]:
-    clocks_seen: dict[int, set[Source]] = defaultdict(set)
-    for source, route in routes.items():
-        if source.file == file:
-            offset_ns = route.offset_ns if route else 0
-            near = (known for known in clocks_seen if abs(known - offset_ns) <= clocks.PATH_NS)
-            clocks_seen[next(near, offset_ns)].add(source)
-    every = frozenset().union(*clocks_seen.values())
-    return [
-        _Reading(file, offset_ns, every - sources, main=not number)
-        for number, (offset_ns, sources) in enumerate(clocks_seen.items() or [(0, set())])
-    ]
-
-
-def span_ns(capture: Capture, whole: bool) -> tuple[int, int]:
-    """The earliest and latest receive times in a file, or only in its first few packets."""
-    first_ns, last_ns = NO_TIME, 0
-    with suppress(DamageError):  # reading it in earnest reports that
-        for packets in clocks.batches(capture if whole else replace(capture, chunk_bytes=1 << 14)):
-            first_ns = int(packets.recv.min(initial=first_ns))
-            last_ns = int(packets.recv.max(initial=last_ns, where=packets.recv != NO_TIME))
-            if first_ns != NO_TIME and not whole:
-                break
-    return min(first_ns, last_ns), last_ns
+    def batch(self, packets: Packets) -> Batch:
+        parts, malformed, file, raw = [], [], self.routing.files.get(self.file), packets.recv
+        for framing, rows, edges, time_ns in self._sorted(packets):
+            taken = [n for n, r in enumerate(self.routes) if r.wanted and edges[n] < edges[n + 1]]
+            for n in taken:
+                if file and self.wrong[n].ahead_ns.any():
+                    some, times = rows[edges[n] : edges[n + 1]], time_ns[edges[n] : edges[n + 1]]
+                    place = file.rank << PLACE_BITS | packets.offset + packets.start[some]
+                    packets = packets._replace(recv=raw.copy()) if packets.recv is raw else packets
+                    packets.recv[some] = self.wrong[n].corrected(place, raw[some], times)
+            recv, until_ns, done = packets.recv[rows], file.repeated_until_ns if file else -1, 0
+            for found in split(framing, packets, rows):
+                malformed += [(framing, packets.start[row]) for row in found.malformed if self.main]
+                for n in taken:
+                    first, end = max(edges[n], done), min(edges[n + 1], done + len(found.rows))
+                    if first < end:
+                        bounds = found.edges[first - done : end - done + 1]
+                        copies = found.copies.take(slice(bounds[0], bounds[-1]))
+                        fresh = raw[rows[first:end]] > until_ns if until_ns >= 0 else None
+                        parts.append(Part(self.routes[n], copies, recv[first:end], bounds, fresh))
+                done += len(found.rows)
+        first_ns = int(np.concatenate([[NO_TIME], *(part.recv for part in parts)]).min())
+        return Batch(self.file, packets.offset, parts, malformed, first_ns)
 
 
 def in_step(
-    captures: Mapping[int, Capture],
-    routes: Routes,
-    sorter: Sorter,
-    scan: Callable[[Capture], Iterator[Packets]],
-    horizon_bytes: int,
-) -> Iterator[Batch]:
-    """Every file's batches. A file is opened only when due.
+    routing: Routing, scan: Callable[[Capture], Iterator[Packets]], horizon_bytes: int
+) -> Iterator[tuple[int, Batch]]:
+    """Every batch, and a time before which no batch still to come starts.
 
-    A batch of every open file has to fit in the horizon, so more files take smaller ones. Each flow
-    in a batch costs a fixed time, so many flows take larger ones.
+    A recorder's files are read one after another. They are read twice over, side by side, for a
+    line that lies far from the others in them, and for retransmissions that came late.
     """
-    # Each entry is when it is due, a tie-break, a reading and, once it is open, its next batch.
-    queue: list[tuple[int, int, _Reading, Any]] = []
-    for file, capture in captures.items():
-        first_ns, _ = span_ns(capture, whole=False)
-        for reading in _readings(file, routes):
-            queue.append((first_ns - reading.offset_ns, len(queue), reading, None))
-    heapq.heapify(queue)
+    spans, captures, recorder = routing.spans, routing.survey.captures, routing.recorder
+    behind_ns = np.array([stream.behind_ns for stream in routing.streams], int)[routing.stream]
+    delay_ns = spans["first_recv"] % NO_TIME - spans["first_ns"] - behind_ns
+    late = (routing.line == RETRANSMISSION) & (delay_ns > PATH_NS)
+    ahead_ns = np.array([abs(clock.ahead_ns).max() for clock in routing.clocks], int)[routing.clock]
+    far = abs(ahead_ns - ahead_ns[np.unique(recorder, return_index=True)[1]][recorder]) > PATH_NS
+    reading = recorder << 32 | np.where(late, 1, far * (2 + routing.clock))
+    of_file, readings = rows_by(spans["file"]), rows_by(reading)
+    share = max(horizon_bytes // 8 // max(len(readings), 2), SMALLEST_CHUNK)
+
+    def read(key: int, files: Iterable[int]) -> Iterator[Batch]:
+        for file in files:
+            rows, capture = of_file.get(file, np.empty(0, int)), captures[file]
+            ours = _Reading(routing, file, rows, reading[rows] == key)
+            # Each route in a batch costs a fixed time, so many take larger batches.
+            size = min(capture.chunk_bytes, share) * min(1 + len(ours.routes) // 16, 4)
+            yield from map(ours.batch, scan(replace(capture, chunk_bytes=size, checksums=False)))
+
+    # Each entry is when a reading is due, a tie-break, how early it is read, and its next batch.
+    # Files with nothing of the feed come first: they may hold something to refuse.
+    queue: list[Any] = [(0, -1, 0, read(-1, sorted(captures.keys() - of_file.keys())), None)]
+    for key, rows in readings.items():
+        early_ns = int(delay_ns[rows].max()) if late[rows[0]] else 0
+        files = sorted(set(spans["file"][rows].tolist()), key=lambda n: routing.files[n].rank)
+        first_ns = int(spans["first_recv"][rows].min()) % NO_TIME
+        heapq.heappush(queue, (first_ns - early_ns, key, early_ns, read(key, files), None))
     while queue:
-        now_ns, order, reading, state = heapq.heappop(queue)
-        if state:
-            packets, batches = state
-            found = sorter.sort(reading.file, packets)
-            found.parts[:] = [pair for pair in found.parts if pair[0] not in reading.others]
-            if not reading.main:
-                found.skipped.clear()
-                found.corrupt.clear()
-            yield Batch(now_ns, reading.file, packets, found)
-        else:
-            capture, opened = captures[reading.file], sum(bool(entry[-1]) for entry in queue)
-            share = max(horizon_bytes // 16 // max(opened, 1), 1 << 16)
-            flows = sum(source.file == reading.file for source in routes)
-            chunk_bytes = min(capture.chunk_bytes, share) * min(1 + flows // 16, 4)
-            batches = scan(replace(capture, chunk_bytes=chunk_bytes))
-        if (packets := next(batches, None)) is not None:
-            first_ns = int(packets.recv.min(initial=NO_TIME))
-            due_ns = now_ns if first_ns == NO_TIME else first_ns - reading.offset_ns
-            heapq.heappush(queue, (due_ns, order, reading, (packets, batches)))
+        now_ns, key, early_ns, batches, due = heapq.heappop(queue)
+        if due:
+            yield now_ns, due
+        if due := next(batches, None):
+            due_ns = now_ns if due.first_ns == NO_TIME else due.first_ns - early_ns
+            heapq.heappush(queue, (due_ns, key, early_ns, batches, due))

@@ -1,57 +1,40 @@
-"""From a survey's tracks to streams and lines: where each source's packets are to go.
+"""From a survey to a *route* for each of its spans: a stream, an epoch, a line and a clock.
 
-Tracks are one *stream* if they carry the same messages under the same numbers, if the user pairs
-them, or if one address carries on from file to file. Within a stream, tracks at one address that
-follow one another are one *line*: rotated files, or a sender that took over from another. A track
-that only repeats or fills in parts of a stream is a *retransmission*, and no line.
+The steps are in `Routing.__init__`, and each has a module. Where the landmarks of one survey leave
+a doubt, another looks for just the numbers that would settle it.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from difflib import SequenceMatcher
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from itertools import chain, count
 from typing import NamedTuple
 
-from tickcap.arbiter import NEARBY
-from tickcap.feed import clocks
-from tickcap.feed.sorting import Source, matches
-from tickcap.feed.survey import Survey, Track
-from tickcap.health import RESENT
+import numpy as np
 
-RESENT_LAG_NS = 10**6  # no retransmission comes sooner after its original
+from tickcap.feed import clocks, streams
+from tickcap.feed.clocks import EARLY_NS
+from tickcap.feed.recorders import recorders
+from tickcap.feed.sorting import Source
+from tickcap.feed.streams import RETRANSMISSION, Epoch, Track, grouped, rows_by
+from tickcap.feed.survey import Survey, sightings
+from tickcap.wire.copies import IDLE
+from tickcap.wire.dates import DAY_NS
+from tickcap.wire.framing import Framing
+from tickcap.wire.packets import NO_TIME
 
-
-class Route(NamedTuple):
-    stream: str
-    line: str | None  # None for a retransmission
-    column: int = RESENT  # the line's place among its stream's
-    offset_ns: int = 0  # of its clock...
-    compared: bool = False  # ...and whether another line's showed that
-    repeated_until_ns: int = -1  # on that clock; up to here, the file before had the same packets
-    behind_ns: int = 0  # its corrected clock against the exchange's, at its first messages
-    lowest: int = 0  # a retransmission of lower numbers is another firm's business
-
-    @property
-    def overlaps(self) -> bool:
-        return self.repeated_until_ns >= 0
+PROBES = 8  # of a lone track's first landmarks, and as many of the rest, to look for in the others
+LAST = 64  # messages at a line's end to look for, if its clock seems to have stepped just before
 
 
-@dataclass(eq=False)
-class _Group:
-    """The tracks of one stream."""
-
-    tracks: list[Track]
-    resent: list[Track] = field(default_factory=list)
-
-
-def _span(tracks: list[Track]) -> tuple[int, int]:
-    return min(track.lowest for track in tracks), max(track.highest for track in tracks)
-
-
-def _copies(tracks: list[Track]) -> int:
-    return sum(track.copies for track in tracks)
+class Stream(NamedTuple):
+    name: str
+    framing: Framing
+    session: str
+    lines: dict[str, int]  # each one's name, and the number of its clock
+    epochs: list[Epoch]
+    behind_ns: int  # its receive times less the exchange's own
+    rows: np.ndarray  # of its spans
 
 
 def title(session: bytes) -> str:
@@ -60,222 +43,128 @@ def title(session: bytes) -> str:
     return name.decode() if re.fullmatch(rb"[ -~]*", name) else session.hex()
 
 
-def _by(key: Callable[[Track], Hashable], tracks: Iterable[Track]) -> list[list[Track]]:
-    groups = defaultdict(list)
-    for track in tracks:
-        groups[key(track)].append(track)
-    return list(groups.values())
-
-
-def _distance(a: Track, b: Track) -> int:
-    return max(a.lowest - b.highest, b.lowest - a.highest, 0)
-
-
-def _rivals(a: Track, b: Track) -> bool:
-    """Whether two tracks at one address, as all `.rec` files are, must be different channels."""
-    apart = _distance(a, b) > NEARBY or a.differences(b) >= 8
-    concurrent = max(a.first_ns, b.first_ns) < min(a.last_ns, b.last_ns)
-    return apart and concurrent and b not in a.alike
-
-
-def _twins(a: Track, b: Track) -> bool:
-    """Whether two files hold the very same packets where they overlap, times and all."""
-    return b in a.alike and not any(a.alike[b])
-
-
-def _streams(tracks: list[Track], pairs: Sequence[str]) -> list[_Group]:
-    """Link the tracks that must share a stream, and gather those that any chain of links joins."""
-    pair = {t: next((p for p in pairs if matches(t.source.flow, p)), None) for t in tracks}
-    links = [(a, b) for a in tracks for b in a.alike if b in pair and pair[a] == pair[b]]
-    links += [(track, same[0]) for same in _by(pair.get, tracks) for track in same if pair[track]]
-    for same in _by(lambda track: track.source.flow.address, tracks):
-        latest: list[Track] = []  # of each channel at this address
-        for track in same:
-            if fits := [other for other in latest if not _rivals(track, other)]:
-                before = min(fits, key=lambda other: _distance(track, other))
-                links.append((track, before))
-                latest.remove(before)
-            latest.append(track)
-    groups = {track: [track] for track in tracks}
-    for a, b in links:
-        small, large = sorted((groups[a], groups[b]), key=len)
-        if small is not large:
-            large += small
-            groups |= dict.fromkeys(small, large)
-    return [_Group(group) for group in _by(lambda track: id(groups[track]), tracks)]
-
-
-def _repeats(flow: list[Track], host: _Group) -> bool:
-    """Whether a flow's tracks can be retransmissions of a stream."""
-    marked, ours = flow[0].source.resent, flow[0].source.flow
-    others = [t for t in host.tracks if marked or t.source.flow.address != ours.address]
-    if not others:
-        return False
-    (lowest, highest), (first, last) = _span(others), _span(flow)
-    if last < lowest or first > highest + NEARBY:
-        return False
-    # After a restart or a jump, the span of the numbers is far more than was sent.
-    sent = min(highest - lowest + 1, _copies(others) + _copies(flow))
-    share = _copies(flow) / max(sent, 1)
-    if marked:
-        likely = True
-    elif ours.unicast and not others[0].source.flow.unicast:
-        likely = 0 < share <= 0.5
-    else:  # nothing marks it, so it must be a small part, from the middle, and always well behind
-        small = bool(ours.address) and 0 < share < 0.1
-        sparse = 2 * _copies(flow) < last - first  # a line that came up late has every number
-        middle = lowest < first and (last < highest or sparse)
-        lags = (
-            lag or 0 for track in flow for other in others for lag in other.alike.get(track, ())
-        )
-        likely = small and middle and all(lag >= RESENT_LAG_NS for lag in lags)
-    return likely and not any(t.differences(o) and o not in t.alike for t in flow for o in others)
-
-
-def _divide(tracks: list[Track], pairs: Sequence[str]) -> list[_Group]:
-    """The streams of one framing and session. A marked retransmission of none is left out."""
-    streams = _streams([track for track in tracks if not track.source.resent], pairs)
-    flows = _by(lambda track: (track.source.flow.address, track.source.resent), tracks)
-    most = max((_copies(stream.tracks) for stream in streams), default=0)
-    for flow in sorted(flows, key=_copies):
-        source = flow[0].source
-        small = source.flow.unicast or 9 * _copies(flow) < most  # spares most of the search
-        paired = any(matches(source.flow, pair) for pair in pairs)
-        if not source.resent and (paired or not small):
-            continue
-        if hosts := [stream for stream in streams if _repeats(flow, stream)]:
-            host = max(hosts, key=lambda s: sum(o in t.alike for t in flow for o in s.tracks))
-            host.resent += flow
-            for stream in streams:
-                stream.tracks = [track for track in stream.tracks if track not in flow]
-            streams = [stream for stream in streams if stream.tracks]
-    return streams
-
-
-def _family(track: Track) -> str:
-    """What the names of one recorder's rotated files have in common."""
-    return str(track.path.with_name(re.sub(r"\d", "", track.path.name) or "_"))
-
-
-def _follows(line: list[Track], later: list[Track]) -> bool:
-    """Whether some tracks carry on where a line stops, or overlap it as rotated files do."""
-    a, b = line[-1], later[0]
-    if b in a.alike:
-        return _twins(a, b) and a.source.flow == b.source.flow and a.order < b.order
-    slack_ns = min((a.last_ns - a.first_ns) // 10, clocks.SECOND_NS)
-    return a.last_ns - b.first_ns <= slack_ns and not any(b in track.alike for track in line)
-
-
-def _chain(lines: list[list[Track]]) -> list[list[Track]]:
-    """Join each to the line that it carries on from: of several, the one most like it by name."""
-    chained: list[list[Track]] = []
-    for later in sorted(lines, key=lambda line: line[0].order):
-        if before := [line for line in chained if _follows(line, later)]:
-            max(before, key=lambda line: _likeness(line[-1], later[0])).extend(later)
-        else:
-            chained.append(later)
-    return chained
-
-
-def _likeness(a: Track, b: Track) -> tuple[bool, float, int]:
-    shared = SequenceMatcher(None, str(a.path), str(b.path), autojunk=False).ratio()
-    return a.source.flow == b.source.flow, shared, a.last_ns
-
-
-def _lines(stream: _Group) -> list[list[Track]]:
-    """Chain the tracks of each path: first within a family of files, then across families."""
-    lines = []
-    for same in _by(lambda track: track.source.flow._replace(source=""), stream.tracks):
-        found = [line for kind in _by(_family, same) for line in _chain([[t] for t in kind])]
-        lines += _chain(found) if same[0].source.flow.address else found
-    return sorted(lines, key=lambda line: (line[0].source.file, line[0].source.flow))
-
-
-def _offsets_ns(lines: list[list[Track]]) -> list[int | None]:
-    place = {track: number for number, line in enumerate(lines) for track in line}
-    lags: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for a in place:
-        for b in a.alike:
-            if place[a] < place.get(b, -1):
-                lags[place[a], place[b]] += [lag for lag in a.alike[b] if lag is not None]
-    behind = [next((t.behind_ns for t in line if t.behind_ns is not None), None) for line in lines]
-    shared = len({(line[0].source.file, line[0].source.flow.interface) for line in lines}) == 1
-    return clocks.offsets_ns(lags, behind, shared)
-
-
-def _unique(taken: set[str], *names: str) -> str:
-    """Take the first of some names that is free, or else the last with a number."""
+def unique(taken: Container[str], *names: str) -> str:
+    """The first of some names that is free, or else the last with a number."""
     numbered = (f"{names[-1]} ({n})" for n in count(2))
-    name = next(name for name in chain(names, numbered) if name not in taken)
-    taken.add(name)
-    return name
+    return next(name for name in chain(names, numbered) if name not in taken)
 
 
-def _settled(streams: list[_Group]) -> bool:
-    """Whether the heads of the files leave no doubt: each stream's lines run side by side.
-
-    A lone flow's partner may lie further on in the file, if its clock is ahead.
-    """
-    for stream in streams:
-        a, *others = stream.tracks
-        if stream.resent or (not others and (a.source.flow.address or len(streams) > 1)):
-            return False
-        for b in others:
-            if b not in a.alike or _twins(a, b) or not a.copies < 2 * b.copies < 4 * a.copies:
-                return False
-    return True
-
-
-def routes(
-    survey: Survey, pairs: Sequence[str], early: Collection[Source] = ()
-) -> dict[Source, Route | None] | None:
-    """Each source's route, or None if it takes a survey of the whole to tell.
-
-    Streams take their names from the `early` sources first, so that those keep theirs.
-    """
-    # A track with no number, only idle packets, is the guest of another on its file and flow.
-    idle = {t for t in survey.tracks.values() if t.highest < t.lowest}
-    busy = {t.source[:2]: t for t in survey.tracks.values() if t not in idle}
-    guests = {t: busy[t.source[:2]] for t in idle if t.source[:2] in busy}
-    kin = [_divide([t for t in ts if t not in guests], pairs) for ts in survey.kin.values()]
-    if not survey.whole and (any(s.resent for s in survey.tracks) or not all(map(_settled, kin))):
-        return None
-
-    def rank(track: Track) -> tuple:
-        return track.source not in early, track.source.flow, track.source.file
-
-    found: dict[Source, Route | None] = dict.fromkeys(survey.tracks)
-    names: set[str] = set()
-    for stream in sorted((s for some in kin for s in some), key=lambda s: min(map(rank, s.tracks))):
-        first = min(stream.tracks, key=rank)
-        address = first.source.flow.address
-        name = title(first.source.session) or address or "unnamed"
-        found |= _routes(_unique(names, name, f"{name}@{address or first.path.name}"), stream)
-    found |= {guest.source: found[host.source] for guest, host in guests.items()}
-    _share_clocks(found, survey)
+def routed(survey: Survey, pairs: Sequence[str]) -> "Routing":
+    found = Routing(survey, pairs)
+    if found.doubted:
+        found = Routing(found.survey.again(numbers=np.unique(found.doubted)), pairs)
+    if found.cuts_ns:
+        found = Routing(found.survey.again(times_ns=np.unique(found.cuts_ns)), pairs)
     return found
 
 
-def _routes(name: str, stream: _Group) -> dict[Source, Route]:
-    lowest, _ = _span(stream.tracks)
-    found = {track.source: Route(name, None, lowest=lowest) for track in stream.resent}
-    lines, labels = _lines(stream), set[str]()
-    for column, (line, offset_ns) in enumerate(zip(lines, _offsets_ns(lines), strict=True)):
-        label = _unique(labels, line[0].source.flow.address or line[0].path.name)
-        route = Route(name, label, column, offset_ns or 0, compared=offset_ns is not None)
-        for before, track in zip([None, *line], line, strict=False):
-            until_ns = before.last_ns if before and _twins(before, track) else -1
-            behind_ns = 0 if track.behind_ns is None else track.behind_ns - route.offset_ns
-            found[track.source] = route._replace(repeated_until_ns=until_ns, behind_ns=behind_ns)
-    return found
+class Routing:
+    """`stream`, `epoch`, `line` and `clock` have a row for each span of the survey."""
 
+    def __init__(self, survey: Survey, pairs: Sequence[str]) -> None:
+        self.survey, self.spans = survey, survey.spans
+        self.stream, self.epoch, self.line, self.clock = np.zeros((4, len(self.spans)), np.int32)
+        self.doubted, self.cuts_ns, self.names = list[int](), list[int](), set[str]()
+        self.tracks = dict(self._tracks())
+        found = self._streams(pairs)
+        self.files = recorders(survey, self._flows(found), self.doubted)
+        self.recorder = np.array([self.files[n].recorder for n in self.spans["file"].tolist()], int)
+        self.recordings: dict[tuple[int, int, int], int] = {}  # numbers the clocks
+        lines = [self._lines(stream) for stream in found]
+        self.clocks = clocks.compared(survey, self.files, self.line, self.clock, [*self.recordings])
+        self.streams = [self._number(*both) for both in zip(found, lines, strict=True)]
 
-def _share_clocks(found: dict[Source, Route | None], survey: Survey) -> None:
-    """A source with too little to compare has the clock of the rest of its file, if they agree."""
-    for tracks in _by(lambda track: track.source.file, survey.tracks.values()):
-        routed = {track.source: route for track in tracks if (route := found[track.source])}
-        offsets = [route.offset_ns for route in routed.values() if route.compared]
-        if offsets and offsets[0] and max(offsets) - min(offsets) <= clocks.PATH_NS:
-            for source, route in routed.items():
-                if not route.compared:
-                    found[source] = route._replace(offset_ns=offsets[0], behind_ns=0)
+    def _tracks(self) -> Iterator[tuple[Track, tuple[Source, np.ndarray]]]:
+        """A track is a source in all the files, whoever sent it; or, with no address, in one."""
+        spans, marks, sources = self.spans, self.survey.marks, self.survey.sources
+        busy = np.unique(spans["source"][spans["role"] & IDLE == 0]).tolist()
+        hosts = {sources[n].flow: sources[n] for n in busy}  # of packets that name no session
+        sources = [s if n in busy else hosts.get(s.flow, s) for n, s in enumerate(sources)]
+        sources = [s._replace(flow=s.flow._replace(source="")) for s in sources]
+        ranked = sorted(set(sources), key=lambda s: (s.resent, s.flow, s.session, s.framing.name))
+        rank = np.array([ranked.index(source) for source in sources], int)[spans["source"]]
+        by_file = np.array([not source.flow.address for source in ranked], bool)[rank]
+        track = np.unique(rank << 32 | by_file * spans["file"], return_inverse=True)[1]
+        marked = rows_by(track[marks["span"]])
+        for n, rows in rows_by(track).items():
+            flow, framing, session, resent = source = ranked[rank[rows[0]]]
+            addresses, own = [flow.address] * bool(flow.address), marks[marked.get(n, rows[:0])]
+            yield Track(framing, session, addresses, spans[rows], resent, own), (source, rows)
+
+    def _streams(self, pairs: Sequence[str]) -> list[list[Track]]:
+        tracks, alike = list(self.tracks), set[tuple[int, int]]()
+        owner = np.repeat(np.arange(len(tracks)), [len(track.marks) for track in tracks])
+        digests = np.concatenate([owner[:0], *(track.marks["digest"] for track in tracks)])
+        for a, b in sightings(digests, owner):
+            alike.update(zip(owner[a].tolist(), owner[b].tolist(), strict=True))
+        found = streams.streams(tracks, [(tracks[a], tracks[b]) for a, b in sorted(alike)], pairs)
+        for kin in grouped(found, lambda stream: (stream[0].framing, stream[0].session)):
+            for stream in kin if len(kin) > 1 else ():
+                for track in stream:
+                    if (len(stream) == 1 or track.resent) and not streams.channel(track, pairs):
+                        numbers = track.marks["number"]
+                        self.doubted += [*numbers[:PROBES], *numbers[:: len(numbers) // PROBES + 1]]
+        return found
+
+    def _flows(self, found: list[list[Track]]) -> np.ndarray:
+        """Give each span its stream. Returns one number for each stream's each flow."""
+        flows, numbers = np.zeros(len(self.spans), np.int64), dict[tuple[int, Source], int]()
+        for n, stream in enumerate(found):
+            for source, rows in map(self.tracks.__getitem__, stream):
+                self.stream[rows], flows[rows] = n, numbers.setdefault((n, source), len(numbers))
+        return flows
+
+    def _lines(self, stream: list[Track]) -> dict[str, int]:
+        """A line is one flow at one recorder. Lines side by side may yet have different clocks."""
+        lines, beside, names = dict[tuple[Source, int], int](), Counter[tuple](), dict[str, int]()
+        for track in stream:
+            source, rows = self.tracks[track]
+            for recorder, some in rows_by(self.recorder[rows]).items():
+                at = recorder, source.flow.interface
+                if not track.resent and (source, recorder) not in lines:
+                    lines[source, recorder], beside[at] = len(lines), beside[at] + 1
+                    name = source.flow.address or self._first_file(recorder)
+                    names[unique(names, name)] = self._clock(*at, beside[at])
+                line = lines.get((source, recorder), RETRANSMISSION)
+                self.line[rows[some]] = line
+                self.clock[rows[some]] = (
+                    self._clock(*at, 1) if line < 0 else [*names.values()][line]
+                )
+        return names
+
+    def _first_file(self, recorder: int) -> str:
+        return next(file.path.name for file in self.files.values() if file.recorder == recorder)
+
+    def _clock(self, *recording: int) -> int:
+        return self.recordings.setdefault(recording, len(self.recordings))  # type: ignore[arg-type]
+
+    def _number(self, tracks: list[Track], lines: dict[str, int]) -> Stream:
+        """Give one stream's spans their epochs."""
+        rows = np.concatenate([self.tracks[track][1] for track in tracks])
+        place = clocks.places(self.files, self.spans[rows])
+        rows = rows[np.lexsort((place, self.line[rows]))]
+        spans, line = self.spans[rows], self.line[rows]
+        marks, order = np.concatenate([track.marks for track in tracks]), np.argsort(rows)
+        marks["span"] = order[np.searchsorted(rows[order], marks["span"])]
+        paths_ns = np.array([clock.path_ns for clock in self.clocks])[self.clock[rows]]
+        self.epoch[rows], epochs = streams.epochs(spans, line, marks, paths_ns)
+        if not streams.is_timed(spans):  # only the messages can tell a restart from a late copy
+            fell = (spans["first"] < np.roll(spans["next"], 1)) & (np.diff(line, prepend=-2) == 0)
+            self.doubted += marks["number"][fell[marks["span"]]].tolist()
+        elif len(epochs) > 1:  # a line that lost a restart may come back at just the next number
+            began = [epoch.began_ns for epoch in epochs[1:]]
+            runs_on = np.array([*began, NO_TIME])[self.epoch[rows]] < spans["last_ns"] % NO_TIME
+            self.cuts_ns += began if runs_on.any() else []
+        ends = [rows[-1] for n, rows in rows_by(line).items() if n != RETRANSMISSION]
+        delays_ns = (spans["last_recv"] - spans["last_ns"] - paths_ns)[ends]
+        if len(ends) > 1 and EARLY_NS < np.ptp(delays_ns) < DAY_NS:  # a step after the landmarks?
+            last = int(spans["next"][ends].min())
+            self.doubted += range(max(last - LAST, 0), last)
+
+        source = self.tracks[next((t for t in tracks if not t.resent), tracks[0])][0]
+        name = title(source.session) or source.flow.address or "unnamed"
+        where = source.flow.address or self._first_file(self.recorder[rows[0]])
+        self.names.add(name := unique(self.names, name, f"{name}@{where}"))
+        timed = (line >= 0) & (np.maximum(spans["first_ns"], spans["first_recv"]) < NO_TIME)
+        behind_ns = int(min((spans["first_recv"] - spans["first_ns"])[timed], key=abs, default=0))
+        return Stream(name, source.framing, title(source.session), lines, epochs, behind_ns, rows)

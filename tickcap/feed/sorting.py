@@ -1,4 +1,4 @@
-"""Sorting a batch of packets by flow and session, and setting aside what is no feed's.
+"""Sorting a batch of packets by *source*, and setting aside what is no feed's.
 
 A flow is a feed if at least half of its packets are sound under some framing. A wrong checksum
 makes a packet corrupt, but only on a flow whose checksums mostly verify: a capture on the sending
@@ -7,39 +7,33 @@ host sees them before the network card has filled them in.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from threading import Lock
+from typing import NamedTuple
 
 import numpy as np
 
+from tickcap.errors import TickcapError
 from tickcap.support.jit import kernel
-from tickcap.wire.copies import Split, Walk, byte_sum, load, split, walk
+from tickcap.support.keys import Keys
+from tickcap.wire.copies import MALFORMED, RESENT, Walk, byte_sum, load, split, walk
 from tickcap.wire.framing import FRAMINGS, MOLD, Field, Framing
+from tickcap.wire.headers import BARE, Headers, Senders, headers
 from tickcap.wire.packets import Flow, Packets
 
 UNKNOWN, CORRUPT, REQUEST = "UDP of no known feed", "corrupt packet", "retransmission request"
-SAMPLE = 64  # packets by which a flow is recognised
+UNSELECTED = "not selected"
+SAMPLE = 64  # packets of each flow, on average, by which flows are recognised
+MAX_SOURCES = 1 << 15  # so that their numbers sort as 16 bits. OPRA has 400
+FEW = 3  # with fewer checksums than this, a flow's own say nothing about the flow
 
 
 class Source(NamedTuple):
-    """One session on one flow of one file."""
+    """One session on one flow, in whichever file."""
 
-    file: int
     flow: Flow
     framing: Framing
     session: bytes
-    resent: bool
-
-
-class Sorted(NamedTuple):
-    parts: list[tuple[Source, Split]]
-    skipped: Counter[str]
-    corrupt: Counter[Flow]
-
-    @property
-    def sound(self) -> list[tuple[Source, Split]]:
-        """The parts with a packet that is well formed."""
-        return [(source, part) for source, part in self.parts if part.packets]
+    resent: bool  # whether its packets are marked as retransmissions
 
 
 def matches(flow: Flow, patterns: str) -> bool:
@@ -49,62 +43,110 @@ def matches(flow: Flow, patterns: str) -> bool:
     return any(pattern.strip() in names for pattern in patterns.split(","))
 
 
-class Sorter:
-    """Remembers what it has decided about each flow, so that every pass sees the same packets."""
+class Sources:
+    """What holds for all the files: each flow's framing, and a number for each source."""
 
     def __init__(self, framing: Framing | None, only: Sequence[str]) -> None:
-        self.framing, self.only = framing, ",".join(only)
-        self.known: dict[Flow, Framing] = {Flow(): framing or MOLD}
-        self.verifies: dict[Any, bool] = {}  # by file and flow, and framing if it has a checksum
+        self.choices, self.only = [framing] if framing else FRAMINGS, ",".join(only)
+        self.framings: dict[Flow, Framing] = {Flow(): framing or MOLD}
+        self.numbers: dict[Source, int] = {}
+        self.lock = Lock()  # files are surveyed on several threads
 
-    def sort(self, file: int, packets: Packets) -> Sorted:
-        found = Sorted([], Counter(packets.skipped), Counter())
-        for flow, rows in _by_flow(packets):
-            if self.only and not matches(flow, self.only):
-                found.skipped["not selected"] += len(rows)
-                continue
-            if flow.unicast and (self.framing or MOLD).requests:
-                asks = _requests(self.framing or MOLD, packets, rows)
-                found.skipped[REQUEST] += int(asks.sum())
-                rows = rows[~asks]
-            count = len(rows)
-            if packets.checked is not None:
-                rows = self._verified((file, flow), rows, packets.checked)
-            framing = self.known.get(flow) or self._recognise(flow, packets, rows)
-            if framing and framing.checksum[1] and not self.verifies.get((file, flow)):
-                checked = np.zeros(len(packets.start), np.int8)
+    def number(self, source: Source) -> int:
+        with self.lock:
+            if self.numbers.setdefault(source, len(self.numbers)) >= MAX_SOURCES:
+                raise TickcapError(f"more than {MAX_SOURCES:,} sessions: choose some with --only")
+            return self.numbers[source]
+
+    def recognise(self, packets: Packets, rows: np.ndarray) -> None:
+        """Give each flow of these packets the framing under which most of them are sound."""
+        flow, flows = packets.flow[rows], len(packets.flows)
+        rows = rows[np.random.default_rng(0).random(len(rows)) * np.bincount(flow)[flow] < SAMPLE]
+        tried, malformed = np.bincount(packets.flow[rows], minlength=flows), []
+        for framing in self.choices:
+            bad = np.concatenate([part.malformed for part in split(framing, packets, rows)])
+            if framing.requests:  # a flow of nothing else is still the feed's
+                bad = bad[packets.size[bad] != framing.header]
+            malformed.append(np.bincount(packets.flow[bad], minlength=flows))
+        for n in np.flatnonzero((tried > 0) & (2 * np.min(malformed, axis=0) <= tried)).tolist():
+            best = min(range(len(malformed)), key=lambda choice: malformed[choice][n])
+            self.framings.setdefault(packets.flows[n], self.choices[best])
+
+
+class Sorter:
+    """One reading of one file."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources, self.skipped = sources, Counter[str]()
+        self.senders: dict[Framing, tuple[Senders, np.ndarray]] = {}  # and each one's source
+        self.verdicts: dict[Framing | None, dict[int, bool]] = {}  # do a flow's checksums verify?
+
+    def corrupt(self, packets: Packets) -> np.ndarray:
+        """Which packets have a wrong checksum: UDP's or, where that says nothing, the feed's."""
+        wrong = unchecked = np.ones(len(packets.start), bool)
+        if packets.checked is not None:
+            trusted = self._trusted(None, packets, packets.checked)
+            wrong, unchecked = trusted & (packets.checked < 0), ~trusted
+        wrong = wrong & ~unchecked
+        for row in np.flatnonzero(wrong & (packets.size == MOLD.header)):
+            wrong[row] = not packets.flows[packets.flow[row]].unicast  # our own request, as sent
+        for framing, rows in self._by_framing(packets, ~wrong, Counter()):
+            if framing.checksum[1] and len(rows := rows[unchecked[rows]]):
+                checked = np.zeros(len(wrong), np.int8)
                 _check(walk(framing), framing.checksum, *packets[:3], rows, checked)
-                rows = self._verified((file, flow, framing), rows, checked)
-            found.corrupt[flow] = count - len(rows)
-            found.skipped[CORRUPT] += count - len(rows)
-            if not framing:
-                found.skipped[UNKNOWN] += len(rows)
-                continue
-            for part in split(framing, packets, rows):
-                found.parts.append((Source(file, flow, framing, part.session, part.resent), part))
-        return found
+                wrong |= self._trusted(framing, packets, checked) & (checked < 0)
+        return wrong
 
-    def _verified(self, key: Any, rows: np.ndarray, checked: np.ndarray) -> np.ndarray:
-        """A flipped bit in an address makes a flow of its own, so the file judges a small one."""
-        if key not in self.verifies and (own := checked[rows]).any():
-            jury = own if np.count_nonzero(own) > 2 else checked
-            self.verifies[key] = bool(jury.sum(dtype=np.int64) >= 0)
-        return rows[checked[rows] >= 0] if self.verifies.get(key) and checked.min() < 0 else rows
+    def _trusted(self, kind: Framing | None, packets: Packets, checked: np.ndarray) -> np.ndarray:
+        """Which packets are of a flow whose checksums verify, as its first ones showed.
 
-    def _recognise(self, flow: Flow, packets: Packets, rows: np.ndarray) -> Framing | None:
-        sample = rows[:: len(rows) // SAMPLE + 1]
-        choices = [self.framing] if self.framing else FRAMINGS
-        sound = [sum(part.packets for part in split(each, packets, sample)) for each in choices]
-        if 2 * max(sound) >= len(sample) > 0:
-            self.known[flow] = choices[sound.index(max(sound))]
-        return self.known.get(flow)
+        A flipped bit in an address makes a flow of its own, so the file speaks for a small one.
+        """
+        verdicts, flows = self.verdicts.setdefault(kind, {}), len(packets.flows)
+        if len(verdicts) < flows and checked.any():
+            counts, sums = (np.bincount(packets.flow, n, flows) for n in (abs(checked), checked))
+            for flow in np.flatnonzero(counts).tolist():
+                verdicts.setdefault(flow, (sums[flow] if counts[flow] >= FEW else sums.sum()) >= 0)
+        return np.array([verdicts.get(flow, False) for flow in range(flows)], bool)[packets.flow]
 
+    def _by_framing(
+        self, packets: Packets, wanted: np.ndarray, skipped: Counter[str]
+    ) -> Iterator[tuple[Framing, np.ndarray]]:
+        known, only, flows = self.sources.framings, self.sources.only, packets.flows
+        chosen = [not only or matches(flow, only) for flow in flows]
+        new = np.array([ok and flow not in known for ok, flow in zip(chosen, flows, strict=True)])
+        if new.any() and len(rows := np.flatnonzero(wanted & new[packets.flow])):
+            self.sources.recognise(packets, rows)
+        kinds = [
+            known.get(f, UNKNOWN) if ok else UNSELECTED for ok, f in zip(chosen, flows, strict=True)
+        ]
+        for kind in dict.fromkeys(kinds):
+            ours = np.array([each is kind for each in kinds])
+            rows = np.flatnonzero(wanted if ours.all() else wanted & ours[packets.flow])
+            if isinstance(kind, str):
+                skipped[kind] += len(rows)
+            elif len(rows):
+                yield kind, rows
 
-def _requests(framing: Framing, packets: Packets, rows: np.ndarray) -> np.ndarray:
-    """A request is a header that counts messages, but has none."""
-    bare = packets.size[rows] == framing.header
-    malformed = [part.malformed for part in split(framing, packets, rows[bare])]
-    return np.isin(rows, np.concatenate([rows[:0], *malformed]))
+    def sort(self, packets: Packets, wanted: np.ndarray) -> Iterator[tuple[Framing, Headers]]:
+        """The wanted packets' headers. Each `sender` is a source's number, or MALFORMED."""
+        for framing, rows in self._by_framing(packets, wanted, self.skipped):
+            if framing not in self.senders:
+                senders = Senders(Keys.empty(MAX_SOURCES, 3), np.zeros(MAX_SOURCES, np.int64))
+                self.senders[framing] = senders, np.full(MAX_SOURCES + 2, MALFORMED, np.int16)
+            senders, numbers = self.senders[framing]
+            found, used = headers(framing, packets, rows, senders), senders.keys.used[0]
+            for new in np.flatnonzero((senders.first_row[:used] > 0) & (numbers[:used] < 0)):
+                (flow, _, role), (at, size) = senders.keys.known[new], framing.session
+                session = packets.payload(senders.first_row[new] - 1)[at : at + size]
+                source = Source(packets.flows[flow - 1], framing, session, bool(role & RESENT))
+                numbers[new] = self.sources.number(source)
+            if framing.requests and found.sender.min() == BARE:
+                unicast = np.array([flow.unicast for flow in packets.flows])[packets.flow[rows]]
+                asks = unicast & (found.sender == BARE)
+                self.skipped[REQUEST] += int(asks.sum())
+                found = Headers(*(column[~asks] for column in found))
+            yield framing, found._replace(sender=numbers[found.sender])
 
 
 @kernel
@@ -118,18 +160,3 @@ def _check(
             packet = data[start[row] : start[row] + size[row]]
             total = byte_sum(packet, field) % (1 << 8 * field[1])
             checked[row] = 1 if total == load(w, packet, 0, field) else -1
-
-
-@cache
-def _counting(bits: int) -> np.ndarray:
-    return np.arange(1 << bits, dtype=np.int64)
-
-
-def _by_flow(packets: Packets) -> Iterator[tuple[Flow, np.ndarray]]:
-    flow = packets.flow
-    if len(flow) and (len(packets.flows) == 1 or flow.min() == flow.max()):
-        yield packets.flows[flow[0]], _counting(len(flow).bit_length())[: len(flow)]
-    elif len(flow):
-        order = np.argsort(flow.astype(np.min_scalar_type(flow.max())), kind="stable")
-        for rows in np.split(order.astype(np.int64), np.flatnonzero(np.diff(flow[order])) + 1):
-            yield packets.flows[flow[rows[0]]], rows

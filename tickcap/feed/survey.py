@@ -1,179 +1,245 @@
-"""Looking over the captures before they are merged: what each source holds, and shares with others.
+"""Looking over the captures before they are merged, at their packets' headers alone.
 
-Wherever two sources overlap, the first messages of the later one are among those that both carry.
-So these serve as *probes*: a survey collects each source's, and looks for them in the others. The
-other line may have lost just those, so a few more are taken, each twice as far on as the last.
+A survey boils each source of each file down to two small tables. A *span* is a run of packets that
+are plainly of one numbering: it ends wherever numbers and times stop rising together. A *landmark*
+is a message by whose digest two sources can be compared. Landmarks have round numbers, such as
+4,096, so that two lines choose the same ones wherever their files begin.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tickcap.arbiter import NEVER, NO_TIME
 from tickcap.errors import DamageError
-from tickcap.feed import clocks
-from tickcap.feed.numbering import fingerprint
-from tickcap.feed.sorting import Sorter, Source
-from tickcap.support.jit import kernel
+from tickcap.feed import absurd
+from tickcap.feed.sorting import CORRUPT, MAX_SOURCES, Sorter, Sources
+from tickcap.feed.streams import JITTER_NS, LANDMARK, SPAN
+from tickcap.support.jit import index, inline, kernel, scratch
+from tickcap.support.threads import in_parallel
 from tickcap.wire.capture import Capture
-from tickcap.wire.copies import ANNOUNCED, Copies, Split
+from tickcap.wire.copies import CONTROL, IDLE, RESET, Copies, split
+from tickcap.wire.dates import SECOND_NS
 from tickcap.wire.framing import Framing
-from tickcap.wire.packets import CHUNK_BYTES
+from tickcap.wire.headers import Headers, digest
+from tickcap.wire.packets import NEVER, NO_TIME, Flow, Packets
 
-FIRST = 32  # messages of each source are probes
-PROBES = np.array([*range(FIRST), *(FIRST << n for n in range(32))], np.int64)  # places of all
-HEAD_BYTES = 1 << 18  # of each file, which usually settle everything
-
-
-@dataclass(eq=False)
-class Track:
-    """What a survey found of one source."""
-
-    source: Source
-    path: PurePath
-    copies: int = 0  # of messages
-    probed: int = 0  # those of them that have bytes, and so could be probes
-    lowest: int = 2**64  # number, carried or announced
-    highest: int = 0
-    first_ns: int = NEVER
-    last_ns: int = 0
-    file_ns: int = NEVER  # the first time of any track in its file
-    behind_ns: int | None = None  # its clock against the exchange's
-    probes: dict[int, int] = field(default_factory=dict)  # each one's number, by its digest
-    numbers: set[int] = field(default_factory=set)  # of any source's probes, those that it carried
-    sighted: dict[int, int] = field(default_factory=dict)  # and when, if the message was the same
-    alike: dict["Track", list[int | None]] = field(default_factory=dict)  # others' lags behind it
-
-    @property
-    def kin(self) -> tuple[Framing, bytes]:
-        """What the lines of one stream must share."""
-        return self.source.framing, self.source.session
-
-    @property
-    def order(self) -> tuple[int, int]:
-        """A quiet channel may begin where two rotated files overlap, and so at once in both."""
-        return self.first_ns, self.file_ns
-
-    def differences(self, other: "Track") -> int:
-        """How many probes of either have a number under which the other has another message."""
-        return self._denied(other) + other._denied(self)
-
-    def _denied(self, other: "Track") -> int:
-        carried = (digest for digest, number in self.probes.items() if number in other.numbers)
-        return sum(digest not in other.sighted for digest in carried)
-
-    def _count(self, copies: Copies) -> None:
-        if not len(copies.seq):
-            return
-        self.lowest = min(self.lowest, int(copies.seq.min()))
-        self.highest = max(self.highest, int(copies.seq.max()))
-        self.first_ns = min(self.first_ns, int(copies.recv.min()))
-        self.last_ns = int(copies.recv.max(initial=self.last_ns, where=copies.recv != NO_TIME))
-        self.copies += int(np.count_nonzero(copies.size != ANNOUNCED))
-        rows, places = np.flatnonzero(copies.size > 0), PROBES - self.probed
-        probes = copies.take(rows[places[(places >= 0) & (places < len(rows))]])
-        self.probes.update(zip(_digests(probes).tolist(), probes.seq.tolist(), strict=True))
-        behind = [clocks.behind_ns(copies, row) for row in rows[: max(FIRST - self.probed, 0)]]
-        self.behind_ns = min((n for n in [self.behind_ns, *behind] if n is not None), default=None)
-        self.probed += len(rows)
-
-    def _look(self, copies: Copies, numbers: np.ndarray, digests: np.ndarray) -> None:
-        hits = copies.take(np.flatnonzero(_among(copies.seq, numbers) & (copies.size > 0)))
-        self.numbers.update(np.unique(hits.seq).tolist())
-        found = _digests(hits)
-        same = _among(found, digests)
-        for digest, recv in zip(found[same].tolist(), hits.recv[same].tolist(), strict=True):
-            self.sighted.setdefault(digest, recv)
+LOW = 4096  # a fall to a number below this, or below half of the last, may be a restart
+JUMP = 1024  # so may a jump of one part in this many, if the restart itself was lost
+OPENING = 2  # packets of each span give landmarks, whatever their numbers
+PER_DOUBLING = 8  # landmarks, at least, as a file's packets or a numbering's numbers double
+TICK_NS = SECOND_NS // 2  # and one for each file in about this long, to follow its clock by
+SYSTEM_EVENT = ord("S"), 12  # TotalView's type and length. Every channel sends these alike
+# Of each source: the row of its open span, plus 1; the time before which that must end; its latest
+# time; and its last landmark's number and receive time.
+_FOLLOWED = np.dtype([(n, "i8") for n in ("span", "until_ns", "latest_ns", "mark", "mark_recv")])
+_COUNTS = np.dtype([(name, "i8") for name in ("spans", "marks", "packets", "sources")])
 
 
-def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
-    """As `np.isin`, without sorting anything."""
-    return np.searchsorted(ordered, values) != np.searchsorted(ordered, values, "right")
+class Doubts(NamedTuple):
+    """What one survey left open, for another to look into."""
+
+    numbers: np.ndarray = np.empty(0, np.int64)  # sorted: make these landmarks, in every source
+    times_ns: np.ndarray = np.empty(0, np.int64)  # sorted: end every span at these
+
+
+class _Tally(NamedTuple):
+    followed: np.ndarray  # a row of _FOLLOWED for each source
+    spans: np.ndarray
+    marks: np.ndarray  # rows of a header's row, a number and a span
+    counts: np.ndarray  # one row of _COUNTS
+
+
+@inline
+def _continues(span: Any, until_ns: int, first: int, time_ns: int) -> bool:
+    """Whether a packet is plainly of a span's numbering."""
+    timed = time_ns != NO_TIME  # a span without a time has NO_TIME, so this starts a new one
+    if first < span["next"]:  # a copy, or one that was overtaken
+        near = first >= LOW and 2 * first > span["next"] and first >= span["first"]
+        return bool(near and (not timed or span["first_ns"] <= time_ns <= span["last_ns"]))
+    earliest_ns = span["first_ns"] - JITTER_NS - span["step_back_ns"]
+    near = first - span["next"] <= first // JUMP
+    return bool(near and (not timed or earliest_ns <= time_ns < until_ns))
+
+
+@inline
+def _open(span: Any, state: Any, doubts: Doubts, first: int, time_ns: int) -> None:
+    span["first"] = span["last"] = span["next"] = first
+    span["first_ns"] = span["last_ns"] = time_ns
+    span["first_recv"] = span["last_recv"] = NO_TIME
+    span["packets"] = span["timed"] = span["copies"] = span["step_back_ns"] = 0
+    # A straggler's span must not run on into the newer packets around it.
+    state["until_ns"] = state["latest_ns"] if time_ns < state["latest_ns"] else NEVER
+    for cut_ns in doubts.times_ns[_after(doubts.times_ns, time_ns) :][:1]:
+        state["until_ns"] = min(state["until_ns"], cut_ns)
+
+
+@inline
+def _after(ordered: np.ndarray, value: int) -> int:
+    """How many are no more than a value."""
+    low, high = 0, len(ordered)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ordered[middle] <= value else (low, middle)
+    return low
+
+
+@inline
+def _extend(span: Any, first: int, count: int, time_ns: int, recv: int, at: int) -> None:
+    if first >= span["next"]:
+        if time_ns != NO_TIME:
+            span["step_back_ns"] = max(span["step_back_ns"], span["last_ns"] - time_ns)
+            span["last"], span["last_ns"] = first - (count == 0), time_ns
+        span["next"], span["last_at"] = first + count, at
+    if recv != NO_TIME:
+        span["last_recv"] = recv
+        span["first_recv"] = recv if span["first_recv"] == NO_TIME else span["first_recv"]
+    span["timed"] += count * (time_ns != NO_TIME)
+    span["packets"], span["copies"] = span["packets"] + 1, span["copies"] + count
+
+
+@inline
+def _is_landmark(state: Any, first: int, last: int, recv: int, counts: Any) -> bool:
+    """The highest bit that changes in a packet says how round its roundest number is.
+
+    About one number in `rarity` is as round, so asking for more of it thins the landmarks out.
+    """
+    rarity, numbers = max(first - 1, 0) ^ last, abs(last - state["mark"]) + 1
+    ticks = abs(recv - state["mark_recv"]) / (TICK_NS * counts["sources"])
+    return bool(rarity * PER_DOUBLING >= min(counts["packets"], first) or rarity * ticks >= numbers)
+
+
+@inline
+def _mark(tally: _Tally, row: int, number: int, span: int) -> None:
+    mark = tally.marks[tally.counts[0]["marks"]]
+    mark[0], mark[1], mark[2] = row, number, span
+    tally.counts[0]["marks"] += 1
 
 
 @kernel
-def _fill_digests(copies: Copies, digests: np.ndarray) -> None:
+def _follow(h: Headers, at: np.ndarray, recv: np.ndarray, doubts: Doubts, tally: _Tally) -> None:
+    """Extend each source's spans over a batch, and list its landmarks."""
+    counts = tally.counts[0]
+    for k in range(len(h.row)):
+        state, role, row = tally.followed[index(max(h.sender[k], 0))], h.role[k], index(h.row[k])
+        if h.sender[k] < 0 or (state["span"] and role & IDLE):
+            continue
+        first, count, time_ns = h.first[k], h.count[k], h.time_ns[k]
+        span = tally.spans[index(max(state["span"] - 1, 0))]
+        broken = not state["span"] or role & RESET or span["role"] & IDLE
+        if broken or not _continues(span, state["until_ns"], first, time_ns):
+            span = tally.spans[counts["spans"]]
+            _open(span, state, doubts, first, time_ns)
+            span["source"], span["at"] = h.sender[k], at[row]
+            span["role"], span["empty"] = role, not count
+            counts["sources"] += not state["span"]
+            state["span"] = counts["spans"] = counts["spans"] + 1
+        _extend(span, first, count, time_ns, recv[row], at[row])
+        state["latest_ns"] = max(state["latest_ns"], time_ns * (time_ns != NO_TIME))
+        counts["packets"], number = counts["packets"] + 1, first + count - 1
+        if not count or role & CONTROL:
+            continue
+        for n in range(_after(doubts.numbers, first - 1), _after(doubts.numbers, number)):
+            _mark(tally, k, doubts.numbers[n], state["span"] - 1)
+        if span["packets"] <= OPENING or _is_landmark(state, first, number, recv[row], counts):
+            while number & (number - 1) >= max(first, 1):  # clear low bits, to reach the roundest
+                number &= number - 1
+            state["mark"], state["mark_recv"] = number, recv[row]
+            _mark(tally, k, number, state["span"] - 1)
+
+
+@kernel
+def _digests(c: Copies, digests: np.ndarray) -> None:
+    """Of each message and its number; or 0, for one that is no evidence."""
     for row in range(len(digests)):
-        digests[row] = fingerprint(copies, row)
+        at, size = c.start[row], c.size[row]
+        common = size <= 0 or (size == SYSTEM_EVENT[1] and c.data[at] == SYSTEM_EVENT[0])
+        digests[row] = 0 if common else digest(c.data, at, at + size, c.seq[row])
 
 
-def _digests(copies: Copies) -> np.ndarray:
-    digests = np.empty(len(copies.seq), np.uint64)
-    _fill_digests(copies, digests)
-    return digests
+def _landmarks(framing: Framing, packets: Packets, h: Headers, chosen: np.ndarray) -> np.ndarray:
+    k, number, span = chosen.T
+    marks, done = np.zeros(len(k), LANDMARK), 0
+    marks["source"], marks["span"], marks["number"] = h.sender[k], span, number
+    marks["recv"], marks["time_ns"] = packets.recv[h.row[k]], h.time_ns[k]
+    marks["at"] = packets.offset + packets.start[h.row[k]]
+    for part in split(framing, packets, h.row[k]):
+        ours, done = np.arange(done, done + len(part.rows)), done + len(part.rows)
+        rows = part.edges[:-1] + (number - h.first[k])[ours]
+        sound = rows < part.edges[1:]
+        _digests(part.copies.take(rows[sound]), digests := scratch(sound.sum()))
+        marks["digest"][ours[sound]] = digests
+    return marks[marks["digest"] != 0]
+
+
+class Notes:
+    """What a survey found in one file, besides its spans and landmarks."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sorter = Sorter(sources)
+        self.skipped, self.corrupt = self.sorter.skipped, Counter[Flow]()
+        self.corrupt_at: list[int] = []
+        self.cut = Counter[int]()  # packets cut short, by port
+        self.untimed = 0  # packets whose receive time is absurd
+        self.clean = True  # whether every UDP packet is a sound one of a feed
+
+    def read(self, capture: Capture) -> Iterator[tuple[Framing, Packets, Headers]]:
+        with suppress(DamageError):  # the pass that follows reports it, in its place
+            for packets in absurd.batches(capture):
+                wrong, sound = self.sorter.corrupt(packets), 0
+                self.untimed += int(np.count_nonzero(packets.recv == NO_TIME))
+                self.skipped.update({**packets.skipped, CORRUPT: int(np.count_nonzero(wrong))})
+                self.cut.update(packets.cut)
+                self.corrupt.update(packets.flows[n] for n in packets.flow[wrong].tolist())
+                self.corrupt_at += (packets.offset + packets.start[wrong]).tolist()
+                for framing, found in self.sorter.sort(packets, ~wrong):
+                    sound += np.count_nonzero(found.sender >= 0)
+                    yield framing, packets, found
+                self.clean &= sound == len(packets.start)
+        del self.sorter  # its tables are large, and there may be thousands of files
 
 
 class Survey:
-    """The tracks in some captures, by file number: in the whole of each, or only in its head."""
+    """All the files' spans, file by file, and their landmarks."""
 
-    def __init__(self, captures: Mapping[int, Capture], sorter: Sorter, whole: bool) -> None:
-        self.whole = True  # until a file proves longer than its head
-        self.tracks: dict[Source, Track] = {}
-        head = [] if whole else list(self._parts(captures, sorter, whole))
+    def __init__(self, captures: Mapping[int, Capture], known: Sources, doubts: Doubts) -> None:
+        self.captures, self.known, self.doubts = captures, known, doubts
+        self.notes = {number: Notes(known) for number in captures}
+        spans, marks, before = [np.empty(0, SPAN)], [np.empty(0, LANDMARK)], 0
+        for found, marked in in_parallel(self._file, captures):
+            marked["span"] += before
+            spans.append(found)
+            marks.append(marked)
+            before += len(found)
+        self.spans, self.marks = np.concatenate(spans), np.concatenate(marks)
+        self.sources = list(known.numbers)
 
-        def parts() -> Iterable[tuple[Source, Split]]:
-            return self._parts(captures, sorter, whole) if whole else head
+    def again(self, **more: np.ndarray) -> "Survey":
+        return Survey(self.captures, self.known, self.doubts._replace(**more))
 
-        for source, part in parts():
-            if source not in self.tracks:
-                capture = captures[source.file]
-                self.tracks[source] = Track(source, PurePath(capture.path).parent / capture.name)
-            self.tracks[source]._count(part.copies)
-
-        began: dict[int, int] = {}
-        for track in sorted(self.tracks.values(), key=lambda t: t.first_ns):
-            track.file_ns = began.setdefault(track.source.file, track.first_ns)
-        self.kin: dict[tuple[Framing, bytes], list[Track]] = defaultdict(list)
-        for track in sorted(self.tracks.values(), key=lambda t: (t.order, t.source[:2])):
-            self.kin[track.kin].append(track)
-        wanted = {key: _wanted(tracks) for key, tracks in self.kin.items() if len(tracks) > 1}
-        for source, part in parts() if wanted else ():
-            if source in self.tracks and (kin := self.tracks[source].kin) in wanted:
-                self.tracks[source]._look(part.copies, *wanted[kin])
-        for key in wanted:
-            _compare(self.kin[key])
-
-    def _parts(
-        self, captures: Mapping[int, Capture], sorter: Sorter, whole: bool
-    ) -> Iterator[tuple[Source, Split]]:
-        for file, capture in captures.items():
-            sized = replace(capture, chunk_bytes=CHUNK_BYTES if whole else HEAD_BYTES)
-            with suppress(DamageError):  # the pass that follows reports it
-                for packets in clocks.batches(sized):
-                    if packets.offset and not whole:
-                        self.whole = False
-                        break
-                    yield from sorter.sort(file, packets).sound
+    def _file(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        followed, counts = np.zeros(MAX_SOURCES, _FOLLOWED), np.zeros(1, _COUNTS)
+        spans, marks = np.empty(0, SPAN), [np.empty(0, LANDMARK)]
+        for framing, packets, h in self.notes[number].read(self.captures[number]):
+            if len(spans) < (used := counts[0]["spans"]) + len(h.row):
+                spans, old = np.empty(2 * (used + len(h.row)), SPAN), spans
+                spans[:used] = old[:used]
+            room = len(h.row) + (h.count[h.sender >= 0].sum() if len(self.doubts.numbers) else 0)
+            tally, counts["marks"] = _Tally(followed, spans, scratch(room, 3), counts), 0
+            _follow(h, packets.offset + packets.start, packets.recv, self.doubts, tally)
+            marks.append(_landmarks(framing, packets, h, tally.marks[: counts[0]["marks"]]))
+        spans, marked = spans[: counts[0]["spans"]].copy(), np.concatenate(marks)
+        spans["file"] = marked["file"] = number
+        return spans, marked
 
 
-def _wanted(tracks: list[Track]) -> tuple[np.ndarray, np.ndarray]:
-    numbers = [number for track in tracks for number in track.probes.values()]
-    digests = [digest for track in tracks for digest in track.probes]
-    return np.unique(np.array(numbers, np.uint64)), np.unique(np.array(digests, np.uint64))
-
-
-def _compare(tracks: list[Track]) -> None:
-    """Two tracks are alike if most of either's probes that the other has are the same there.
-
-    After a restart, most may differ. Rotated files still show by the very same packets and times.
-    """
-    holders = defaultdict(list)
-    for track in tracks:
-        for digest in track.sighted:
-            holders[digest].append(track)
-    for track in tracks:
-        lags: dict[Track, list[int | None]] = defaultdict(list)
-        for digest in track.probes:
-            for other in holders[digest]:
-                ours, theirs = track.sighted[digest], other.sighted[digest]
-                lags[other].append(None if NO_TIME in (ours, theirs) else theirs - ours)
-        for other, found in lags.items():
-            flow = track.source.flow
-            rotated = flow.address and flow == other.source.flow and set(found) == {0}
-            if other is not track and (rotated or len(found) > track._denied(other)):
-                track.alike.setdefault(other, []).extend(found)
-                other.alike.setdefault(track, []).extend(lag and -lag for lag in found)
+def sightings(digests: np.ndarray, owners: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Rows in pairs: the same landmark, as two owners first saw it."""
+    rows = np.lexsort((owners, digests))
+    rows = rows[(np.diff(digests[rows], prepend=0) != 0) | (np.diff(owners[rows], prepend=-1) != 0)]
+    for apart in range(1, len(rows)):
+        if not (same := digests[rows[apart:]] == digests[rows[:-apart]]).any():
+            return
+        yield rows[:-apart][same], rows[apart:][same]

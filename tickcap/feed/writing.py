@@ -1,28 +1,31 @@
 """The arbitrated feed as one file, for tools that know nothing of lines.
 
 A pcap gets each message once, in a packet rebuilt by its framing. Messages that arrived together
-stay together, so where no line was needed to fill in for another, the packets are the originals.
+stay together, so where no line was needed to fill in for another, the packets are the originals. Of
+the heartbeats it keeps those that show a loss at the start or the end of a numbering.
 """
 
-from collections.abc import Callable
+import pickle
+from collections.abc import Iterator
 from ipaddress import IPv4Address
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from tickcap.arbiter import Messages
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed, as_feed
-from tickcap.feed.routes import title
-from tickcap.health import Report, StreamReport
+from tickcap.health import Gap, Report, StreamReport
 from tickcap.sim.network import MAX_PAYLOAD, PCAP_HEADER, Datagrams, as_pcap, batch
 from tickcap.support import files
-from tickcap.wire import ordinals
+from tickcap.wire import dates, ordinals
 from tickcap.wire.capture import CODECS, Files
-from tickcap.wire.copies import split
-from tickcap.wire.framing import Field, Framing
+from tickcap.wire.framing import Field
+
+PCAP_RECORD = 58  # bytes before each payload: the record's header, Ethernet, IPv4 and UDP
 
 
 def merge(source: Feed | Files, path: str | PathLike[str], stream: str | None = None) -> Report:
@@ -37,17 +40,16 @@ def merge(source: Feed | Files, path: str | PathLike[str], stream: str | None = 
     files.refuse_existing(path, note)
     with files.workspace(path.parent) as hidden:
         drafts = {hidden / "merged": path}
+        batches = (messages for messages in feed.run(report) if stream in (None, messages.stream))
         with open(hidden / "merged", "wb") as file:
-            jumps: ordinals.Jumps = {}
-            write = _pcap(file, report) if path.suffix.lower() == ".pcap" else _binary(file, jumps)
-            for messages in feed.run(report):
-                if stream in (None, messages.stream):
-                    write(messages)
-            if stream not in (None, *report.streams):
-                raise TickcapError(f"there is no stream {stream}, only {', '.join(report.streams)}")
-            if jumps:
+            if path.suffix.lower() == ".pcap":
+                with open(hidden / "spool", "w+b") as spool:
+                    _pcap(file, spool, _packets(feed, report, batches, stream))
+            elif jumps := _binary(file, batches, report):
                 (hidden / "numbers").write_text(ordinals.spelt(jumps, file.tell()))
                 drafts[hidden / "numbers"] = note
+        if stream not in (None, *report.streams):
+            raise TickcapError(f"there is no stream {stream}, only {', '.join(report.streams)}")
         files.publish(drafts, like=[each.path for each in feed.captures if each.path])
     return report
 
@@ -66,11 +68,9 @@ def _behind(heads: np.ndarray, bodies: Datagrams) -> Datagrams:
     return bodies.behind((kind, heads.copy().view(kind)[:, 0]))
 
 
-def _binary(file: BinaryIO, jumps: ordinals.Jumps) -> Callable[[Messages], None]:
-    held, due = set[tuple[str, int]](), 1
-
-    def write(m: Messages) -> None:
-        nonlocal due
+def _binary(file: BinaryIO, batches: Iterator[Messages], report: Report) -> ordinals.Jumps:
+    held, due, jumps = set[tuple[str, int]](), 1, dict[int, int]()
+    for m in batches:
         held.add((m.stream, m.epoch))
         if len(held) > 1:
             raise TickcapError("a BinaryFILE holds one numbering: use --stream, or write a .pcap")
@@ -81,30 +81,64 @@ def _binary(file: BinaryIO, jumps: ordinals.Jumps) -> Callable[[Messages], None]
         jumps.update({file.tell() + int(records.start[row]): int(m.seq[row]) for row in rows})
         due = int(m.seq[-1]) + 1
         file.write(records.data.data)
+    lost = [gap for name, _ in held for gap in report.streams[name].holes if gap.first == due]
+    return jumps | {file.tell(): gap.last + 1 for gap in lost}
 
-    return write
 
-
-def _pcap(file: BinaryIO, report: Report) -> Callable[[Messages], None]:
+def _packets(
+    feed: Feed, report: Report, batches: Iterator[Messages], stream: str | None
+) -> Iterator[tuple[Datagrams, tuple[int, int]]]:
+    """Each stream's packets in order, with its address."""
     rebuilders: dict[str, _Rebuilder] = {}
-    file.write(PCAP_HEADER)
-
-    def write(m: Messages) -> None:
-        if not m.framing:
-            raise TickcapError(f"{m.stream} is a BinaryFILE, which has no packets for a pcap")
+    for m in batches:
         if m.stream not in rebuilders:
-            rebuilders[m.stream] = _Rebuilder(report.streams[m.stream], m.framing, len(rebuilders))
-        rebuilder = rebuilders[m.stream]
-        file.write(as_pcap(rebuilder.packets(m), 0, rebuilder.address).data)
+            rebuilders[m.stream] = _Rebuilder(feed, report.streams[m.stream], len(rebuilders))
+        yield rebuilders[m.stream].packets(m), rebuilders[m.stream].address
+    for name, each in report.streams.items():
+        for gap in each.holes if stream in (None, name) and each.framing else ():
+            if None in (gap.start_ns, gap.end_ns):
+                rebuilder = rebuilders.get(name) or _Rebuilder(feed, each, len(rebuilders))
+                yield from ((beat, rebuilder.address) for beat in rebuilder.heartbeats(gap))
 
-    return write
+
+def _pcap(file: BinaryIO, spool: BinaryIO, found: Iterator[tuple[Datagrams, Any]]) -> None:
+    """Streams leave their arbiters in turns, so their packets wait on disk to be put in order."""
+    runs, latest = [], dict[Any, int]()
+    for packets, address in found:
+        # A late message keeps its place in its stream. A heartbeat's is by its own time.
+        since_ns = latest.get(address, 0) if len(packets.time) > 1 else 0
+        times = np.maximum.accumulate(np.maximum(packets.time, since_ns))
+        runs.append((int(times[0]), spool.tell()))
+        latest[address], records = int(times[-1]), as_pcap(packets, 0, address)
+        pickle.dump((records, packets.size + PCAP_RECORD, times), spool)
+    file.write(PCAP_HEADER)
+    waiting: list[Datagrams] = []
+    for (_, at), (until_ns, _) in pairwise([*sorted(runs), (dates.FOREVER, 0)]):
+        spool.seek(at)
+        data, size, times = pickle.load(spool)
+        waiting.append(Datagrams(data, np.cumsum(size) - size, size, times))
+        due = [each.pick(each.time < until_ns).behind() for each in waiting]
+        waiting = [
+            each.pick(each.time >= until_ns) for each in waiting if each.time[-1] >= until_ns
+        ]
+        data, _, size, times = map(np.concatenate, zip(*due, strict=True))
+        together = Datagrams(data, np.cumsum(size) - size, size, times)
+        file.write(together.pick(np.argsort(times, kind="stable")).behind().data.data)
 
 
 class _Rebuilder:
     """Makes a stream's packets anew, for its first line's address."""
 
-    def __init__(self, stream: StreamReport, framing: Framing, number: int) -> None:
-        self.framing, self.header = framing, _header(stream, framing)
+    def __init__(self, feed: Feed, stream: StreamReport, number: int) -> None:
+        if not (framing := stream.framing):
+            raise TickcapError(f"{stream.name} is a BinaryFILE, which has no packets for a pcap")
+        self.captures, self.framing, routing = feed.captures, framing, feed.routing
+        rows = next(each.rows for each in routing.streams if each.name == stream.name)
+        rows = rows[np.argsort(routing.line[rows] < 0, kind="stable")]  # retransmissions last
+        self.spans, self.epochs = routing.spans[rows], routing.epoch[rows]
+        # The bytes that the framing does not explain are those of an ordinary packet.
+        usual = self.spans[np.lexsort((self.spans["role"] > 0, self.spans["empty"]))[0]]
+        self.header = self._packet(usual["file"], usual["at"], 0).data[: framing.header]
         self.address = 0xE9FC0001, 26_400 + number  # the simulator's, if it had none in IPv4
         host, _, port = next(iter(stream.addresses), "").rpartition(":")
         if "." in host:
@@ -112,6 +146,21 @@ class _Rebuilder:
         at, size = framing.position
         position = self.header[at : at + size].tobytes()
         self.position = int.from_bytes(position, "little" if framing.little_endian else "big")
+
+    def _packet(self, file: int, at: int, time_ns: int) -> Datagrams:
+        """The one at an offset of a capture."""
+        for packets in self.captures[file]:
+            if len(rows := np.flatnonzero(packets.offset + packets.start == at)):
+                return Datagrams(*packets[:3], packets.size * 0 + time_ns).pick(rows).behind()
+        raise TickcapError("a capture changed while it was being read")
+
+    def heartbeats(self, gap: Gap) -> Iterator[Datagrams]:
+        """Those that showed a gap with no message before it, or none after."""
+        spans = self.spans[self.epochs == gap.epoch]
+        for span in spans[spans["empty"] & (spans["first"] == gap.first)][: gap.start_ns is None]:
+            yield self._packet(span["file"], span["at"], span["first_recv"])
+        for span in spans[spans["next"] == gap.last + 1][: gap.end_ns is None]:
+            yield self._packet(span["file"], span["last_at"], span["last_recv"])
 
     def packets(self, m: Messages) -> Datagrams:
         f = self.framing
@@ -156,19 +205,3 @@ def _firsts(m: Messages, time: np.ndarray, edges: np.ndarray, room: int) -> np.n
     opens = np.zeros(len(runs), bool)
     batch(edges, np.cumsum(place % 255 == 0), 0, room, opens)
     return np.flatnonzero(opens)
-
-
-def _header(stream: StreamReport, f: Framing) -> np.ndarray:
-    """That of a stream's first ordinary packet, for the bytes that its framing does not explain."""
-    if f.unit == "packet" or not f.header:
-        return np.zeros(0, np.uint8)
-    for capture, flow in (source for line in stream.lines.values() for source in line.sources):
-        for packets in capture:
-            ours = np.array([each == flow for each in packets.flows], bool)[packets.flow]
-            for part in split(f, packets, np.flatnonzero(ours)):
-                rows = part.copies.size >= 0
-                if title(part.session) == stream.session and rows.any():
-                    plain = rows & (part.copies.role == 0) if len(part.copies.role) else rows
-                    at = part.copies.start[np.argmax(plain if plain.any() else rows)] - f.prefix
-                    return packets.data[at - f.header : at].copy()
-    return np.zeros(f.header, np.uint8)

@@ -13,8 +13,7 @@ from typing import Any, Literal, get_args, get_type_hints
 from tickcap.errors import TickcapError
 from tickcap.feed import captures_in
 from tickcap.wire.capture import Capture, Files
-from tickcap.wire.copies import ANNOUNCED, split
-from tickcap.wire.framing import MOLD
+from tickcap.wire.copies import ANNOUNCED, by_session
 
 SHARED_NUMBERS = 0.01  # if more than this share are used by two instruments, it is not corruption
 # Holes, as a share of the steps between numbers. Loss explains up to the first. Taking a hole for
@@ -91,8 +90,8 @@ def measure_properties(captures: Files, limit: int = 200_000) -> dict[str, Any]:
 def each_copy(capture: Capture) -> Iterator[tuple[bytes, int, int, bytes]]:
     """The session, number, receive time and bytes of each message. A heartbeat has no bytes."""
     for packets in capture:
-        for part in split(MOLD, packets):
-            data, *columns = part.copies[:5]
+        for session, copies in by_session(packets):
+            data, *columns = copies[:5]
             for at, size, seq, recv in zip(*(column.tolist() for column in columns), strict=True):
                 if size != ANNOUNCED or not data[at + 18]:  # an end of session has a count of 65535
-                    yield part.session, seq, recv, data[at : at + max(size, 0)].tobytes()
+                    yield session, seq, recv, data[at : at + max(size, 0)].tobytes()

@@ -8,7 +8,7 @@ import numpy as np
 
 from tickcap.arbiter import NO_TIME
 from tickcap.errors import DamageError
-from tickcap.feed import Feed, clocks
+from tickcap.feed import Feed, absurd
 from tickcap.feed.sorting import matches
 from tickcap.health import LineReport, Report, StreamReport
 from tickcap.sim.network import Datagrams
@@ -30,7 +30,7 @@ def batches(feed: Feed, capture: Capture) -> Iterator[tuple[Packets, np.ndarray]
     """A capture's packets, and which of them the user selected."""
     only = ",".join(feed.only)
     with suppress(DamageError):  # the feed's own pass has raised it, or has noted it
-        for packets in clocks.batches(capture):
+        for packets in absurd.batches(capture):
             if feed.progress:
                 feed.progress(len(packets.data))
             chosen = [not (only and f.address) or matches(f, only) for f in packets.flows]

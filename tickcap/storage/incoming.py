@@ -10,6 +10,8 @@ from tickcap.arbiter import Messages
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed
 from tickcap.feed.decoder import Naming
+from tickcap.feed.routes import Routing, Stream
+from tickcap.feed.streams import LEFT_OUT
 from tickcap.health import StreamReport
 from tickcap.storage import keeping, parquet
 from tickcap.storage.log import Store
@@ -17,7 +19,9 @@ from tickcap.storage.pieces import Piece, legible
 from tickcap.storage.spill import Heap, Spill
 from tickcap.support.threads import ahead
 from tickcap.wire import dates
+from tickcap.wire.copies import RESET
 from tickcap.wire.dates import DAY_NS, HOUR_NS
+from tickcap.wire.packets import NO_TIME
 from tickcap.wire.totalview import LENGTHS
 
 _LISTS = ("gaps", "gap_times_ns")  # of a report: each piece has its own
@@ -26,16 +30,16 @@ _LISTS = ("gaps", "gap_times_ns")  # of a report: each piece has its own
 class Incoming:
     """A piece that is not yet stored, and its rows."""
 
-    def __init__(self, date: str, messages: Messages, heap: Heap, restarts: bool) -> None:
-        self.date, self.stream, self.epoch = date, messages.stream, messages.epoch
+    def __init__(self, date: str, stream: str, epoch: int, heap: Heap) -> None:
+        self.date, self.stream, self.epoch = date, stream, epoch
         self.heap, self.midnight_ns = heap, dates.midnight_ns(date)
-        self.naming = Naming(heap.decoder)
-        self.piece = Piece(legible(self.stream), restarts=restarts, opens=restarts)
+        self.naming, self.piece = Naming(heap.decoder), Piece(legible(stream))
 
     def note(self, messages: Messages, rows: np.ndarray) -> None:
         piece, decoder, seq, ts = self.piece, self.heap.decoder, messages.seq, rows["ts"].copy()
-        if not piece.ranges and seq[0] <= 1:
-            piece.opens = messages.framing is not None or bool(decoder.opens(rows[0]))
+        if not piece.ranges:
+            starts = seq[0] <= 1 and (messages.framing is not None or decoder.opens(rows[0]))
+            piece.opens = bool(starts or seq[0] == messages.first)
         breaks = np.flatnonzero(np.diff(seq) != 1)
         ends = np.stack([np.r_[0, breaks + 1], np.r_[breaks, -1]], 1)  # of each range, as rows
         ranges, times = seq[ends].tolist(), (ts[ends] + self.midnight_ns).tolist()
@@ -66,32 +70,56 @@ def take_in(feed: Feed, store: Store, spill: Spill, date: str | None) -> list[In
         calendar = calendars.setdefault(batch.stream, Calendar(first))
         for day, messages, rows in calendar.split(batch, batch_rows):
             new = next((n for n in stream if (n.date, n.epoch) == (day, messages.epoch)), None)
-            if new is None:  # a window may open long after its epoch began
-                opening = 0 if feed.start is None else messages.epoch
-                before = stream[-1].epoch if stream else opening
-                new = Incoming(day, messages, Heap(spill, decoder), messages.epoch > before)
-                stream.append(new)
+            if new is None:
+                stream.append(new := Incoming(day, batch.stream, batch.epoch, Heap(spill, decoder)))
             new.note(messages, rows)  # the log has every number, so a dropped quote is no gap
             if len(kept := keeping.best(rows) if store.keep == "best" else rows):
                 spill.add(new.heap, kept)
-    if not streams:
-        raise TickcapError(f"{feed.captures[0].name} has no message to store")
+    if not streams:  # heartbeats alone may show a loss, if we can tell which feed's they are
+        names = {each.framing.name for each in feed.report.streams.values() if each.framing}
+        if not (found := [d for d in decoders.DECODERS if d.name in names]) and not store.begun:
+            raise TickcapError(f"{feed.captures[0].name} has no message to store")
+        store.expect(found[0] if found else store.decoder)
     spill.finish()
+    for routed in feed.routing.streams:
+        if routed.name in feed.report.streams:
+            stream = streams.setdefault(routed.name, [])
+            stream += _from_headers(stream[:], feed.routing, routed, Heap(spill, store.decoder))
     for name, stream in streams.items():
         _describe(stream, feed.report.streams[name])
     return [new for stream in streams.values() for new in stream]
 
 
+def _from_headers(
+    found: list[Incoming], routing: Routing, stream: Stream, empty: Heap
+) -> Iterator[Incoming]:
+    """Mark the pieces that open with a reset. Yields one for each epoch of heartbeats alone."""
+    spans, epochs = routing.spans[stream.rows], routing.epoch[stream.rows]
+    for new in found:
+        resets = spans["first"][(epochs == new.epoch) & (spans["role"] & RESET > 0)]
+        new.piece.restarts = new.piece.first in resets.tolist()
+    for epoch in set(epochs.tolist()) - {LEFT_OUT, *(new.epoch for new in found)}:
+        beats = np.sort(spans[epochs == epoch], order="next")
+        time_ns = int(beats[-1]["last_ns" if beats[-1]["last_ns"] != NO_TIME else "last_recv"])
+        if time_ns != NO_TIME and not beats["copies"].any():
+            new = Incoming(dates.received(time_ns), stream.name, epoch, empty)
+            new.piece.gaps = [[int(beats[0]["first"]), int(beats[-1]["next"]) - 1]]
+            new.piece.first_ns = new.piece.last_ns = time_ns
+            yield new
+
+
 def _describe(stream: list[Incoming], report: StreamReport) -> None:
     """Give one stream's pieces what its report knows."""
     summary = {key: value for key, value in report.to_dict().items() if key not in _LISTS}
+    addresses = report.addresses or sorted({f.address for _, f in report.resent.sources} - {""})
     for new in stream:
         new.piece.session = legible(report.session if report.framing else report.name)
-        new.piece.addresses, new.piece.report = report.addresses, summary
+        new.piece.addresses, new.piece.report = addresses, summary
     for gap in report.holes:
-        if pieces := [new.piece for new in stream if new.epoch == gap.epoch]:
-            earlier = [piece for piece in pieces if piece.ranges[0][0] < gap.first]
+        if pieces := [new.piece for new in stream if new.epoch == gap.epoch and new.piece.ranges]:
+            earlier = [piece for piece in pieces if piece.first < gap.first]
             (earlier or pieces[:1])[-1].gaps.append([gap.first, gap.last])
+            pieces[0].opens |= gap.first <= 1
 
 
 def _sent(messages: Messages) -> bool:

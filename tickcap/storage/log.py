@@ -105,7 +105,7 @@ def _sound(commit: Json, number: int) -> bool:
     if "checksum" in commit:
         return bool(commit["checksum"] == digest([number, record]))
     with suppress(LookupError, TypeError, ValueError):
-        epochs([Piece.of(entry, number) for entry in commit["streams"]])
+        epochs([Piece.of(entry) for entry in commit["streams"]])
         return bool(re.fullmatch(r"_staging\.[^/]+\.\w*", commit["staging"]))  # it gets deleted
     return False
 
@@ -151,8 +151,7 @@ class DayLog:
 
     def pieces(self) -> list[Piece]:
         """What each commit brought of each stream."""
-        runs = enumerate(self.commits)
-        return [Piece.of(entry, run) for run, commit in runs for entry in commit["streams"]]
+        return [Piece.of(entry) for commit in self.commits for entry in commit["streams"]]
 
     def read(
         self, file: File, where: parquet.Where, columns: list[str] | None

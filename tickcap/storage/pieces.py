@@ -2,18 +2,26 @@
 
 A *piece* is what one run brought of one stream, between two restarts. Captures come in any order
 and may overlap, so the log stores pieces as they were seen. Which of them share a numbering, an
-*epoch*, is worked out from all of them: within an epoch, a later message has a higher number.
+*epoch*, is asked of `feed.streams` about all of them, each time that the log is read.
 """
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from tickcap.arbiter import WILD_JUMP
 from tickcap.errors import TickcapError
+from tickcap.feed import streams
+from tickcap.feed.streams import LANDMARK, SPAN
+from tickcap.wire.copies import RESET
 from tickcap.wire.dates import FOREVER
+from tickcap.wire.headers import HIGHEST
+from tickcap.wire.packets import NO_TIME, Flow
 
 Ranges = list[list[int]]  # of sequence numbers, inclusive
 
@@ -63,11 +71,11 @@ class Piece:
     symbols: list[tuple[int, str]] = field(default_factory=list)
     files: list[File] = field(default_factory=list)  # the rows that were new
     report: dict[str, Any] = field(default_factory=dict)
-    run: int = -1  # which commit has it
+    whole: "Piece | None" = None  # if this is only a part of one
 
     @classmethod
-    def of(cls, entry: dict[str, Any], run: int) -> "Piece":
-        piece = cls(**entry, run=run)
+    def of(cls, entry: dict[str, Any]) -> "Piece":
+        piece = cls(**entry)
         piece.files = [File(*file) for file in entry["files"]]
         if "session" not in entry:  # the first release knew one numbering for each name
             piece.name = piece.session = legible(piece.name)
@@ -78,25 +86,60 @@ class Piece:
         return piece
 
     def entry(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "run"}
+        return {each.name: getattr(self, each.name) for each in fields(self)[:-1]}
 
     @property
     def wired(self) -> bool:
         return bool(self.report["framing"] != "BinaryFILE")
 
-    def overlap_ns(self, other: "Piece") -> int:
-        """For how long the two ran at once. It is negative if one ended before the other began."""
-        return min(self.last_ns, other.last_ns) - max(self.first_ns, other.first_ns)
+    def resent(self, others: list["Piece"]) -> bool:
+        """Whether it is of retransmissions: marked so, or by unicast where others are multicast."""
+        answers = self._unicast and any(other.addresses and not other._unicast for other in others)
+        return self.wired and (not self.report["lines"] or answers)
 
-    def distance(self, other: "Piece") -> int:
-        """How far apart their numbers lie. It is not positive if they interleave."""
-        ours, theirs = self.ranges, other.ranges
-        return max(ours[0][0] - theirs[-1][1], theirs[0][0] - ours[-1][1])
+    @cached_property
+    def _unicast(self) -> bool:
+        return {Flow(address).unicast for address in self.addresses} == {True}
 
-    def beside(self, other: "Piece") -> bool:
-        """Whether the two ran at once with numbers that lie apart, as no one channel can."""
-        shorter_ns = min(piece.last_ns - piece.first_ns for piece in (self, other))
-        return self.distance(other) > 0 and 2 * self.overlap_ns(other) > shorter_ns
+    def spans(self) -> np.ndarray:
+        """Its ranges as spans. Heartbeats alone make one with no message and no time."""
+        ranges = self.ranges if self.times else [[self.first, self.last]]  # as in format 1
+        spans = np.zeros(len(ranges), SPAN)
+        spans["first"], spans["last"] = np.array(ranges, object).clip(max=HIGHEST).T
+        spans["first_ns"], spans["last_ns"] = np.array(
+            self.times or [[self.first_ns, self.last_ns]]
+        ).T
+        spans["first_recv"], spans["last_recv"] = spans["first_ns"], spans["last_ns"]
+        spans["next"], spans["role"][0] = spans["last"] + 1, RESET * self.restarts
+        spans["packets"] = spans["copies"] = spans["timed"] = spans["next"] - spans["first"]
+        if not self.ranges:
+            spans["first"], spans["first_ns"], spans["last_ns"] = spans["next"], NO_TIME, NO_TIME
+        elif not self.report["lines"] and self.wired:  # a resent block has its first message's time
+            spans["last"] = spans["first"]
+        return spans
+
+    @property
+    def first(self) -> int:
+        return (self.ranges or self.gaps)[0][0]
+
+    @property
+    def last(self) -> int:
+        return (self.ranges or self.gaps)[-1][1]
+
+    def part(self, low: int, high: int) -> "Piece":
+        """What it has between two numbers. A line that lost a restart brings two epochs as one."""
+        if low <= self.first and self.last <= high:
+            return self
+        kept = [n for n, (first, last) in enumerate(self.ranges) if low <= last and first <= high]
+        ranges = [[max(self.ranges[n][0], low), self.ranges[n][1]] for n in kept]
+        times = [self.times[n] for n in kept]
+        ends = [
+            gap for gap in self.gaps if gap[1] < self.first >= low or gap[0] > self.last <= high
+        ]
+        whole = {"opens": self.opens and low <= self.first, "whole": self}
+        part = replace(self, ranges=ranges, times=times, gaps=ends, **whole)
+        part.first_ns, part.last_ns = np.min(times or 0).item(), np.max(times or 0).item()
+        return part
 
 
 @dataclass
@@ -105,36 +148,28 @@ class Epoch:
 
     stream: str
     number: int  # from 0, in order of time
+    began: int | None  # the number at which it did, if a restart or a jump shows that
     pieces: list[Piece]
+    missed: Ranges  # what the captures knew that they lacked
 
     @property
     def first(self) -> int:
-        return min(piece.ranges[0][0] for piece in self.pieces)
+        return min(piece.first for piece in self.pieces)
 
     @property
     def last(self) -> int:
-        return max(piece.ranges[-1][1] for piece in self.pieces)
+        return max(piece.last for piece in self.pieces)
 
     @property
     def opens(self) -> bool:
-        return any(piece.opens for piece in self.pieces)
-
-    def takes(self, piece: Piece) -> bool:
-        """Whether a piece that starts no earlier than ours is of this numbering."""
-        if any(ours.run == piece.run for ours in self.pieces):
-            return False
-        for ours in self.pieces:
-            if piece.overlap_ns(ours) >= 0 or not (piece.times or ours.times):  # as in format 1
-                return True
-        return not piece.restarts and piece.ranges[0][0] > self.last
+        return self.began is not None or any(piece.opens for piece in self.pieces)
 
     @cached_property
     def gaps(self) -> Ranges:
         """What some capture missed, or fell between two, and no capture has brought."""
         stored = [span for piece in self.pieces for span in piece.ranges]
-        missed = [span for piece in self.pieces for span in piece.gaps]
-        sent = union(stored + missed, reach=2**32)  # further is a wild number
-        return holes(stored + holes(sent))
+        start = [] if self.began is None else [[self.began, self.began]]
+        return holes(stored + holes(union(stored + self.missed + start, reach=WILD_JUMP)))
 
     @cached_property
     def _times(self) -> dict[int, int]:
@@ -148,16 +183,53 @@ class Epoch:
         return self._times.get(gap[0] - 1), self._times.get(gap[1] + 1)
 
 
+def joined(pieces: list[Piece]) -> list[list[Piece]]:
+    """Each stream's pieces. A later capture may have shown that two of the names are one stream."""
+    names = {piece.name: piece.name for piece in pieces}
+    for piece in pieces:
+        same = {names[name] for name in piece.report.get("joins", ()) if name in names}
+        names |= {old: names[piece.name] for old in names if names[old] in same} if same else {}
+    for piece in pieces:
+        piece.name = names[piece.name]
+    return streams.grouped(sorted(pieces, key=lambda p: (p.first_ns, p.name)), lambda p: p.name)
+
+
+def numberings(pieces: list[Piece]) -> list[Epoch]:
+    """One stream's epochs."""
+    tracks = [piece.spans() for piece in pieces]
+    owner = np.repeat(np.arange(len(pieces)), list(map(len, tracks)))
+    spans = np.concatenate(tracks)
+    labels, found = streams.epochs(spans, owner, np.empty(0, LANDMARK))
+    epochs = [Epoch(pieces[0].name, n, each.first, [], []) for n, each in enumerate(found)]
+    for rows in streams.rows_by(owner << 32 | labels + 1).values():
+        if (label := labels[rows[0]]) != streams.LEFT_OUT:
+            piece, n = pieces[owner[rows[0]]], rows - np.searchsorted(owner, owner[rows[0]])
+            part = (
+                piece.part(piece.ranges[n[0]][0], piece.ranges[n[-1]][1]) if piece.times else piece
+            )
+            epochs[label].pieces += [part] * bool(part.ranges)
+            epochs[label].missed += part.gaps
+    return [epoch for epoch in epochs if epoch.pieces]
+
+
 def epochs(pieces: list[Piece]) -> list[Epoch]:
-    """Each stream's epochs in turn, and the streams in the order in which they began."""
-    streams: dict[str, list[Epoch]] = {}
-    for piece in sorted(pieces, key=lambda piece: (piece.first_ns, piece.name)):
-        found = streams.setdefault(piece.name, [])
-        if found and found[-1].takes(piece):
-            found[-1].pieces.append(piece)
-        else:
-            found.append(Epoch(piece.name, len(found), [piece]))
-    return [epoch for found in streams.values() for epoch in found]
+    """Each stream's epochs in turn, and the streams in the order in which they began.
+
+    As from captures, retransmissions show only from the lowest number that a line had.
+    """
+    found, lined = [], any(not piece.resent(pieces) for piece in pieces)
+    for epoch in (epoch for stream in joined(pieces) for epoch in numberings(stream)):
+        lines = [piece for piece in epoch.pieces if not piece.resent(pieces)]
+        if lined and epoch.began is None:
+            lowest = min(
+                (min([p.first, *(gap[0] for gap in p.gaps)]) for p in lines), default=2**64
+            )
+            epoch.pieces = [p for piece in epoch.pieces if (p := piece.part(lowest, 2**64)).ranges]
+            epoch.missed = [
+                [max(first, lowest), last] for first, last in epoch.missed if last >= lowest
+            ]
+        found += [epoch] * bool(epoch.pieces)
+    return found
 
 
 def directory(pieces: list[Piece]) -> dict[Any, str]:
@@ -168,7 +240,7 @@ def directory(pieces: list[Piece]) -> dict[Any, str]:
 def shared_numbers(ours: Piece, theirs: Piece) -> list[int] | None:
     """The longest run of numbers that both have, and at the same time."""
     both = holes(holes(ours.ranges) + holes(theirs.ranges))  # what neither lacks
-    if not both or ours.overlap_ns(theirs) < 0:
+    if not both or max(ours.first_ns, theirs.first_ns) > min(ours.last_ns, theirs.last_ns):
         return None
     return max(both, key=lambda span: span[1] - span[0])
 

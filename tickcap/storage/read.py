@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 Symbols = str | int | Iterable[str | int] | None
 Window = tuple[int, int]  # from one time up to, and not including, another
 ALWAYS, NEVER = (0, FOREVER), (0, 0)
-_DEGRADED = ["ts", "symbol", "degraded"]  # enough to see whether a window has an unknown best
+_DEGRADED = ["seq", "ts", "symbol", "degraded"]  # enough to see whether a best is unknown
 _LATEST_TS = 2**48  # TotalView's times have 48 bits, so they may run three days past their date
 
 
@@ -146,7 +146,7 @@ class _Selection:
         With `market` they include the messages of no instrument.
         """
         start_ns, end_ns = window
-        for file in (file for piece in part.epoch.pieces for file in piece.files):
+        for piece, file in ((p, file) for p in part.epoch.pieces for file in p.files):
             names = {None, file.key, part.symbols.get(file.key)}
             whole = bool(names & self.wanted) or (market and not file.key)
             series = [] if whole else list(self.series.get(file.key, ()))
@@ -159,6 +159,9 @@ class _Selection:
                 self.read["rows"] += len(table)
                 ts = table["ts"].cast(pa.int64()).to_numpy()
                 keep = (start_ns <= ts) & (ts < end_ns)
+                if piece.whole:  # the rest of the file is of another epoch
+                    seq = table["seq"].to_numpy()
+                    keep &= (piece.first <= seq) & (seq <= piece.last)
                 if series:
                     keep &= pc.is_in(table["symbol"], parquet.text(series)).to_numpy()
                 yield file.key, table if keep.all() else table.filter(keep)

@@ -12,28 +12,42 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from datetime import date as Date
-from enum import Enum, auto
-from itertools import chain, count, groupby, pairwise
+from itertools import chain, groupby, pairwise, product
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
 
+from tickcap.arbiter import NEARBY
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed, as_feed
+from tickcap.feed.routes import unique
+from tickcap.feed.streams import LANDMARK, Track, grouped, streams
 from tickcap.storage import keeping, parquet
 from tickcap.storage.incoming import Incoming, take_in
 from tickcap.storage.log import DayLog, Store, digest
-from tickcap.storage.pieces import File, Piece, check_locates, epochs, shared_numbers, union
+from tickcap.storage.pieces import (
+    File,
+    Piece,
+    check_locates,
+    directory,
+    epochs,
+    holes,
+    joined,
+    numberings,
+    shared_numbers,
+    union,
+)
 from tickcap.storage.place import Json
 from tickcap.storage.spill import Band, Spill
 from tickcap.support.threads import THREADS
 from tickcap.wire import dates
 from tickcap.wire.capture import Files
+from tickcap.wire.framing import FRAMINGS
 
 Progress = Callable[[int], object]
-NEARBY = 1000  # numbers: captures with no instrument in common are one stream only if this close
 
 
 @dataclass
@@ -59,8 +73,15 @@ class _Merge:
 
     def __init__(self, day: DayLog, new: Incoming, stored: list[Piece]) -> None:
         self.day, self.new, self.decoder = day, new, day.store.decoder
-        stored = [piece for piece in stored if piece.overlap_ns(new.piece) >= 0]
-        self.ranges = np.array(union(span for each in stored for span in each.ranges), np.uint64)
+        ranges, beside = [], []  # the stored numbers that it has too, and the pieces that have them
+        for epoch in numberings([*stored, new.piece]) if stored else ():
+            for ours in (part for part in epoch.pieces if new.piece in (part, part.whole)):
+                theirs = [part for part in epoch.pieces if part is not ours]
+                ranges += holes(holes(ours.ranges) + holes([r for p in theirs for r in p.ranges]))
+                beside += [
+                    p.whole or p for p in theirs if p.first <= ours.last and ours.first <= p.last
+                ]
+        self.ranges, stored = np.array(union(ranges), np.uint64), list(dict.fromkeys(beside))
         self.files: dict[int | str, list[File]] = {}
         for file in (file for piece in stored for file in piece.files):
             self.files.setdefault(file.key, []).append(file)
@@ -69,7 +90,8 @@ class _Merge:
         """Which of one partition's rows the store has, as the same message."""
         decoder, seq, same = self.decoder, copies["seq"].copy(), np.zeros(len(copies), bool)
         best = self.day.store.keep == "best"  # then a quote has no prices but those of the best
-        varying = ("recv", decoder.partition, *(() if best else decoder.inferred))
+        varying: tuple[str, ...] = ("recv", decoder.partition, *(() if best else decoder.inferred))
+        varying += () if decoder.directory else ("ts",)  # OPRA resends in blocks of other times
         copies = keeping.stated(copies) if best else copies
         fields = [name for name in decoder.row.names or () if name not in varying]
         for file in self.files.get(parquet.label(copies[decoder.partition][0]), ()):
@@ -128,42 +150,40 @@ class _Merge:
         return files
 
 
-class _Same(Enum):
-    """Whether an incoming stream is the channel of a stored one."""
+class _Known(Track):
+    """A stream of one date, stored or incoming, as `feed.streams` asks about it."""
 
-    NO = auto()
-    PERHAPS = auto()  # nothing says that it is not
-    SURELY = auto()
+    def __init__(self, day: DayLog, pieces: list[Piece], new: list[Incoming], session: str) -> None:
+        self.day, self.pieces, self.new = day, pieces, new
+        self.keys = {file.key for piece in pieces for file in piece.files}
+        self.keys = self.keys.union(*(each.heap.partitions() for each in new)) - {0, ""}
+        framing = next((f for f in FRAMINGS if f.name == pieces[0].report["framing"]), None)
+        addresses = sorted({address for piece in pieces for address in piece.addresses})
+        spans = np.concatenate([piece.spans() for piece in pieces])
+        super().__init__(framing, session.encode(), addresses, spans, False, np.empty(0, LANDMARK))
+        self.copies = 0  # so that it is never taken for an answer: its instruments tell more
 
-
-def _same(day: DayLog, stream: list[Incoming], keys: set[int | str], stored: list[Piece]) -> _Same:
-    """A name cannot tell: channels may share a session's name, and one channel has several lines.
-
-    `keys` are the stream's partitions, less the one for messages of no instrument.
-    """
-    ours, theirs = stream[0].piece, stored[0]
-    known_by_name = not theirs.times and theirs.session == ours.name  # as in format 1
-    if theirs.session != ours.session and not known_by_name:
-        return _Same.NO
-    addresses = {address for piece in stored for address in piece.addresses}
-    if addresses & set(ours.addresses) or not ours.wired:
-        return _Same.SURELY
-    elsewhere = addresses and ours.addresses
-    instruments = any(file.key in keys for piece in stored for file in piece.files)
-    if elsewhere and not instruments:
-        return _Same.NO
-    pairs = [(new, old) for new in stream for old in stored]
-    for new, old in pairs:
-        if (numbers := shared_numbers(new.piece, old)) and len(row := new.heap.find(*numbers)):
-            if _Merge(day, new, stored).holds(row).all():
-                return _Same.SURELY
-            return _Same.PERHAPS if instruments and not elsewhere else _Same.NO
-    strangers = keys and not instruments and any(piece.symbols for piece in stored)
-    if strangers and all(new.piece.distance(old) > NEARBY for new, old in pairs):
-        return _Same.NO
-    if any(new.piece.beside(old) for new, old in pairs):
-        return _Same.NO
-    return _Same.PERHAPS if ours.session or not elsewhere else _Same.NO
+    def same(self, other: Any) -> bool | None:
+        """The log has no landmarks, so this looks a message up, and compares the instruments."""
+        if bool(self.new) == bool(other.new):  # those have been told apart already
+            return False
+        if not self.pieces[0].wired or {*self.addresses} & {*other.addresses}:
+            return True
+        ours, theirs = (self, other) if self.new else (other, self)
+        instruments, found = bool(ours.keys & theirs.keys), None
+        elsewhere = bool(ours.addresses and theirs.addresses)
+        for new, old in product(ours.new, theirs.pieces) if instruments or not elsewhere else ():
+            row = new.heap.find(*numbers) if (numbers := shared_numbers(new.piece, old)) else []
+            if any(each[new.heap.decoder.partition] for each in row):  # a control shows nothing
+                found = found or bool(_Merge(self.day, new, theirs.pieces).holds(row).all())
+        if found is not None and not (
+            self.unicast or other.unicast
+        ):  # another feed of the same instruments is refused as it is stored
+            return found or (None if instruments and not elsewhere else False)
+        far = max(ours.lowest - theirs.next, theirs.lowest - ours.next) > NEARBY
+        if far and ours.keys and not instruments and directory(theirs.pieces):
+            return False
+        return (instruments and bool(self.session)) or None
 
 
 class _Addition:
@@ -176,26 +196,24 @@ class _Addition:
 
     def match(self) -> dict[str, tuple[str, list[Piece]]]:
         """For each stream, its name in the store, and the stored pieces of its channel."""
-        stored: dict[str, list[Piece]] = {}
-        for piece in self.day.finish().pieces():
-            stored.setdefault(piece.name, []).append(piece)
-        streams: dict[str, list[Incoming]] = {}
-        for new in self.incoming:
-            streams.setdefault(new.stream, []).append(new)
-        sure, possible = {}, {}  # for each stream, the names of stored ones
-        for name, stream in streams.items():
-            keys = {key for new in stream for key in new.heap.partitions() if key}
-            same = {old: _same(self.day, stream, keys, stored[old]) for old in stored}
-            sure[name] = [old for old in stored if same[old] is _Same.SURELY]
-            possible[name] = [old for old in stored if same[old] is _Same.PERHAPS]
-        matches, taken = {}, {old for names in sure.values() for old in names}
-        for name in streams:
-            kin = sure[name] or [old for old in possible[name] if old not in taken][:1]
-            wanted = streams[name][0].piece.name
-            free = chain([wanted], (f"{wanted} ({n})" for n in count(2)))
-            chosen = kin[0] if kin else next(n for n in free if n not in {*stored, *taken})
-            matches[name] = chosen, [piece for old in kin for piece in stored[old]]
-            taken.add(chosen)
+        day, tracks = self.day.finish(), []
+        sessions = {new.piece.name: new.piece.session for new in self.incoming}
+        for pieces in joined(day.pieces()):  # format 1 knew a session only by the stream's name
+            session = pieces[0].session
+            tracks.append(_Known(day, pieces, [], sessions.get(session, session)))
+        stored, matches = list(tracks), {}
+        for new in grouped(self.incoming, lambda new: new.stream):
+            tracks.append(_Known(day, [each.piece for each in new], new, new[0].piece.session))
+        alike = [
+            (a, b) for a, b in product(stored, tracks[len(stored) :]) if a.session == b.session
+        ]
+        taken = {track.pieces[0].name for track in stored}
+        for stream in streams(tracks, alike):
+            old = [track.pieces for track in stream if not track.new]
+            if new := [each for track in stream for each in track.new]:
+                wanted = new[0].piece.name
+                taken.add(name := old[0][0].name if old else unique(taken, wanted))
+                matches |= {each.stream: (name, list(chain(*old))) for each in new}
         return matches
 
     def prepare(self) -> None:
@@ -215,7 +233,7 @@ class _Addition:
                 if not self.day.update():
                     raise
                 self.prefix = ""  # a rival has stored the same, and cleared our folder
-        others = self.day.pieces()
+        joined([*(others := self.day.pieces()), *self.pieces])
         for piece in self.pieces if self.day.store.decoder.directory else ():
             for other in others:
                 check_locates(self.day.date, piece, other)
@@ -230,18 +248,29 @@ class _Addition:
                 self.progress(sum(end - first for first, end in band) * merge.decoder.row.itemsize)
         if self.day.store.keep == "best":
             merge.check_dropped(sum(file.rows for file in files), name)
-        return replace(new.piece, name=name, files=files)
+        joins = (
+            {"joins": sorted(others)}
+            if (others := {piece.name for piece in stored} - {name})
+            else {}
+        )
+        return replace(new.piece, name=name, files=files, report=new.piece.report | joins)
 
     def has_news(self) -> bool:
         """Even without a new row, a capture may show a loss at the tail, or explain a jump.
 
         It may also bring numbers whose quotes were all dropped.
         """
-        stored = self.day.pieces()
         before, after = (
-            [(e.stream, e.opens, e.first, e.last, e.gaps) for e in epochs(stored + added)]
+            [
+                (e.stream, e.opens, e.first, e.last, e.gaps)
+                for stream in joined(self.day.pieces() + added)
+                for e in numberings(stream)
+            ]
             for added in ([], self.pieces)
         )
+        if any(not piece.ranges for piece in self.pieces):  # a later capture may need its heartbeat
+            known = [(piece.name, piece.gaps) for piece in self.day.pieces()]
+            after += [p for p in self.pieces if not p.ranges and (p.name, p.gaps) not in known]
         return any(piece.files for piece in self.pieces) or before != after
 
     def commit(self, provenance: Json) -> list[File]:
@@ -250,8 +279,9 @@ class _Addition:
             record = {**provenance, "staging": self.staging, "streams": entries}
             self.staging = ""  # if the attempt fails, only the log can say whether it is needed
             if self.day.commit(record):
-                self.day.finish()
-                return [file for piece in self.pieces for file in piece.files]
+                found = epochs(self.day.finish().pieces())  # retransmissions may not show as yet
+                shown = {file for epoch in found for piece in epoch.pieces for file in piece.files}
+                return [file for piece in self.pieces for file in piece.files if file in shown]
             self.staging = record["staging"]
             self.prepare()
         return []
@@ -298,14 +328,23 @@ def store(
     Once the feed is read, `writing` is told the bytes of its rows, and gives a progress bar.
     """
     feed, target = as_feed(source), Store(folder, storage_options, keep)
+    day = None if date is None else dates.given(date)
+    stored = _add(feed, target, day, writing)
+    if resent := feed.left_out():  # they may fill a gap that another capture has, or will have
+        more = _add(resent, target, day, lambda total: lambda size: None)
+        stored.added, stored.files = stored.added + more.added, stored.files + more.files
+        stored.bytes += more.bytes
+    return stored
+
+
+def _add(feed: Feed, target: Store, date: str | None, writing: Callable[[int], Progress]) -> Stored:
     with target.writing() as scratch, Spill(scratch) as spill, ExitStack() as cleanup:
-        incoming = take_in(feed, target, spill, None if date is None else dates.given(date))
+        incoming = take_in(feed, target, spill, date)
         progress = writing(spill.written * target.decoder.row.itemsize)
         days, jobs = sorted({new.date for new in incoming}), []
         for day in days:  # a refusal of any date comes before the first commit
-            jobs.append(
-                _Addition(DayLog(target, day), [n for n in incoming if n.date == day], progress)
-            )
+            ours = [new for new in incoming if new.date == day]
+            jobs.append(_Addition(DayLog(target, day), ours, progress))
             cleanup.callback(jobs[-1].abandon)
             jobs[-1].prepare()
         files = [file for job in jobs for file in job.commit(_provenance(feed))]

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
 from numba import config, njit, types
-from numba.core import cgutils, event
+from numba.core import cgutils, codegen, compiler, event
 from numba.cpython.unsafe import numbers
 from numba.extending import intrinsic as _intrinsic
 
@@ -65,9 +66,31 @@ def kernel(function: F) -> F:
     return cast(F, compiled)
 
 
+class _HelperLibrary(codegen.JITCodeLibrary):
+    """Keeps a helper as LLVM's code, since it runs only inside a kernel, and is optimised there."""
+
+    codegen: Any = SimpleNamespace(set_env=lambda *_: None)  # there is no machine code to point at
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _HelperCompiler(compiler.Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__name__)
+        return super().compile_extra(function)
+
+
 def inline(function: F) -> F:
     options: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
-    return cast(F, njit(**options, **_BARE)(function))
+    helper: Any = njit(pipeline_class=_HelperCompiler, **options, **_BARE)(function)
+    # Numba would compile it afresh for each constant that it is called with.
+    template = helper.get_call_template
+    helper.get_call_template = lambda args, named: template([*map(types.unliteral, args)], named)
+    return cast(F, helper)
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -37,6 +37,9 @@ def ahead(items: Iterator[A], count: int = 1) -> Iterator[A]:
 
 def in_parallel(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """Like `map`, with only a few items in memory at a time."""
+    if not THREADS:
+        yield from map(function, items)
+        return
     with _threads(THREADS) as threads:
         coming: deque[Future[B]] = deque()
         for item in items:

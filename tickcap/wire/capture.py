@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 from tempfile import NamedTemporaryFile
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tickcap.errors import DamageError, TickcapError
 from tickcap.wire import files, ordinals
@@ -33,6 +33,7 @@ class Capture:
     chunks: type[Chunks] = field(default=Chunks, repr=False)  # the quickest way to read it
     found: bool = field(default=False, repr=False)  # in a folder, so it may be no capture
     keeps: object = field(default=None, repr=False)  # what must last as long as it does
+    checksums: bool = field(default=True, repr=False)  # verify UDP's. A second reading need not
 
     @classmethod
     def of(cls, name: str, data: bytes, chunk_bytes: int = CHUNK_BYTES) -> "Capture":
@@ -102,6 +103,7 @@ class Capture:
 
     def __iter__(self) -> Iterator[Packets]:
         chunks = self.chunks(self.name, self.opener, self.chunk_bytes)
+        chunks.checksums = self.checksums
         if self.format == "rec":
             return files.scan_rec(chunks)
         if self.format == "itch":
@@ -114,14 +116,34 @@ class Capture:
 Files = Capture | str | os.PathLike[str] | Iterable["Files"]
 
 
+class _Reopened(io.RawIOBase):
+    """A file that is open only during a read, so that thousands can be in use at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.at = path, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with self.name.open("rb") as file:
+            file.seek(self.at)
+            count, self.at = file.readinto(buffer), file.tell()
+        return count
+
+
 def _plain(file: Path) -> BinaryIO:
     return file.open("rb")
 
 
 def _decompressed(file: Path, codec: str) -> BinaryIO:
+    if codec == "zstd":  # Arrow's decoder refuses a window of over 128 MB
+        from tickcap.wire.zstandard import Reader
+
+        return io.BufferedReader(Reader(_Reopened(file)))
     import pyarrow
 
-    return pyarrow.CompressedInputStream(file.open("rb"), codec)
+    return pyarrow.CompressedInputStream(_Reopened(file), codec)
 
 
 def gather(files: Files) -> list[Capture]:
@@ -129,6 +151,8 @@ def gather(files: Files) -> list[Capture]:
     if isinstance(files, Capture):
         return [files]
     if isinstance(files, str | os.PathLike):
+        if not os.path.exists(files := os.path.expanduser(files)) and files != "-":
+            raise TickcapError(f"there is no file or folder {files}")
         if not os.path.isdir(files):
             return [Capture.at(files)]
         inside = sorted(path for path in Path(files).iterdir() if not path.name.startswith("."))

@@ -3,7 +3,7 @@
 A MoldUDP64 packet is a session's name, a sequence number and a count, and then so many messages,
 each behind its length. Number 7 with a count of 3 gives the copies 7, 8 and 9. Other venues differ
 in offsets and a few rules, which a `Framing` describes, so one loop reads them all. Start with
-`split`, at the bottom: it calls `_split` for a batch, which calls `_messages` for each packet.
+`split`, at the bottom: it calls `_split` for a batch, which calls `messages` for each packet.
 
 A packet with no message (a heartbeat, an end of session) becomes one row that announces the next
 number. Where a feed numbers packets, the whole packet is the row.
@@ -11,21 +11,11 @@ number. Where a feed numbers packets, the whole packet is the row.
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from tickcap.support.jit import (
-    index,
-    inline,
-    kernel,
-    load_be,
-    load_le,
-    prefetch,
-    rare,
-    same_bytes,
-    scratch,
-)
+from tickcap.support.jit import index, inline, kernel, load_be, load_le, prefetch, scratch
 from tickcap.wire.framing import MOLD, Field, Framing
 from tickcap.wire.packets import Packets
 
@@ -33,6 +23,7 @@ ANNOUNCED = -1  # the size of a row that only announces its number
 MALFORMED = -1  # in place of a count of rows
 # The bits of a packet's *role*: which of its `Framing`'s patterns it matches. MoldUDP64 has none.
 HEARTBEAT, RESET, CONTROL, RESENT, IDLE = 1, 2, 4, 8, 16
+SHORT_MESSAGE = 24  # bytes. Few are shorter, so this guesses the room that a batch's copies need
 ABSENT = np.empty(0, np.int64)  # a column that a framing has no use for
 
 
@@ -57,18 +48,12 @@ class Copies(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Some packets of one session, taken apart."""
+    """Some packets, taken apart. Those of `rows[i]` are the copies `edges[i] : edges[i + 1]`."""
 
-    session: bytes
-    resent: bool  # whether they are marked as retransmissions
     copies: Copies
-    rows: np.ndarray  # of the packets that were well formed
-    heartbeats: int  # how many of them had no message
-    malformed: np.ndarray  # the rows of the others
-
-    @property
-    def packets(self) -> int:
-        return len(self.rows)
+    rows: np.ndarray
+    edges: np.ndarray
+    malformed: np.ndarray  # the rows of those that gave none, because they make no sense
 
 
 class Walk(NamedTuple):
@@ -150,7 +135,7 @@ def load(w: Walk, data: np.ndarray, at: int, field: Field) -> int:
 @inline
 def fits(w: Walk, data: np.ndarray, at: int, end: int) -> bool:
     """Whether a packet has the framing's marks, and the length that it states."""
-    if rare(at + w.shortest > end):
+    if at + w.shortest > end:
         return False
     if w.length[1] and load(w, data, at, w.length) + w.length_excludes != end - at:
         return False
@@ -193,7 +178,7 @@ def byte_sum(packet: np.ndarray, checksum: Field) -> int:
 
 
 @inline
-def _role(w: Walk, data: np.ndarray, at: int, end: int) -> int:
+def role_of(w: Walk, data: np.ndarray, at: int, end: int) -> int:
     role = 0
     for i in range(len(w.roles)):
         offset, size, value = at + w.roles[i, 0], w.roles[i, 1], w.roles[i, 2]
@@ -203,30 +188,35 @@ def _role(w: Walk, data: np.ndarray, at: int, end: int) -> int:
 
 
 @inline
-def _messages(w: Walk, out: Copies, row: int, at: int, end: int, role: int) -> int:
+def sent_ns(w: Walk, data: np.ndarray, at: int) -> int:
+    return load(w, data, at, w.sent) * w.sent_unit_ns + load(w, data, at, w.sent_fraction)
+
+
+@inline
+def messages(w: Walk, out: Copies, row: int, at: int, end: int, role: int) -> int:
     """Give each message of a packet its start and size, from `row` on. Returns their count."""
     data, cursor, found = out.data, at + w.header, 0
-    if rare(cursor > end):
+    if cursor > end:
         return 0 if role & HEARTBEAT else MALFORMED
     count = load(w, data, at, w.count)
-    if rare(count == w.end_count):
+    if count == w.end_count:
         count = 0
     counted = w.count[1] > 0  # if not, messages follow one another to the packet's end
     while (found < count) if counted else (cursor + w.padding < end):
         size = width(w, data, cursor, end)
-        if rare(size == 0) and w.size[1]:
+        if size == 0 and w.size[1]:
             return MALFORMED
         out.start[index(row + found)] = cursor + w.prefix
         out.size[index(row + found)] = size - w.prefix
         found, cursor = found + 1, cursor + size
-    if rare(cursor + w.padding < end):
+    if cursor + w.padding < end:
         if w.size[1] or not found:
             return MALFORMED
         out.size[row + found - 1] += end - cursor  # longer than its letters say
     return found if found or counted or not w.size[1] else MALFORMED
 
 
-class _Splitting(NamedTuple):
+class _Job(NamedTuple):
     """Some rows of a batch of packets, and room for what comes of them."""
 
     start: np.ndarray
@@ -234,93 +224,87 @@ class _Splitting(NamedTuple):
     recv: np.ndarray
     rows: np.ndarray
     out: Copies
-    good: np.ndarray  # the rows that were taken apart
-    others: np.ndarray  # those of another session, or that found no room
+    edges: np.ndarray
     malformed: np.ndarray
 
 
 @inline
-def _split(w: Walk, job: _Splitting) -> tuple[int, ...]:
-    """Take apart the packets of the first sound one's session, and leave the others for later."""
-    out, data = job.out, job.out.data
-    made = 0  # rows of `out`
-    good = empty = bad = left = 0  # packets: taken, of those without a message, malformed, left
-    session_at = resent = 0  # of the first sound packet
+def _split(w: Walk, job: _Job) -> tuple[int, int]:
+    """Returns how many packets it found room for, and how many of those were malformed."""
+    out, data, made, bad = job.out, job.out.data, 0, 0
     for k in range(len(job.rows)):
-        row = job.rows[k]
-        at = job.start[index(row)]
-        end = at + job.size[index(row)]
+        row = index(job.rows[k])
+        at, end = job.start[row], job.start[row] + job.size[row]
+        # The packets have left the cache since the file was scanned. Asking for them eight
+        # packets early saves a tenth of the time of `tc.arbitrate`.
         for ahead in range(0, 256, 64):
             prefetch(data, job.start[index(job.rows[min(k + 8, len(job.rows) - 1)])] + ahead)
-        if rare(made + max(end - at, w.uncounted) > len(out.seq)):
-            job.others[left], left = row, left + 1
-            continue
-        role = _role(w, data, at, end)
-        count = _messages(w, out, made, at, end, role) if fits(w, data, at, end) else MALFORMED
+        if made + max(end - at, w.uncounted) > len(out.seq):
+            return k, bad
+        role = role_of(w, data, at, end)
+        count = messages(w, out, made, at, end, role) if fits(w, data, at, end) else MALFORMED
         seq = load(w, data, at, w.seq) if count >= 0 else 0
-        if rare(count < 0 or seq < 0 < seq + count):  # read as signed, it runs past 2^64
-            job.malformed[bad], bad = row, bad + 1
-            continue
-        if good == 0:
-            session_at, resent = at + w.session[0], role & RESENT
-        same = same_bytes(data, session_at, data, at + w.session[0], w.session[1])
-        if rare(not same or role & RESENT != resent):
-            job.others[left], left = row, left + 1
-            continue
-
-        if rare(role & (HEARTBEAT | IDLE) != 0 or (count == 0 and w.count[1] > 0)):
+        if count < 0 or seq < 0 < seq + count:  # read as signed, it runs past 2^64
+            job.malformed[bad], bad, count = row, bad + 1, 0
+        elif role & (HEARTBEAT | IDLE) != 0 or (count == 0 and w.count[1] > 0):
             out.start[made], out.size[made] = at, ANNOUNCED
-            seq, empty = seq + w.says_last, empty + 1
-            count = 0 if role & IDLE else 1
+            seq, count = seq + w.says_last, 0 if role & IDLE else 1
         elif w.by_packet:
             out.start[made], out.size[made], count = at, end - at, 1
-        sent = load(w, data, at, w.sent) * w.sent_unit_ns + load(w, data, at, w.sent_fraction)
         for i in range(count):
-            out.seq[index(made + i)], out.recv[index(made + i)] = seq + i, job.recv[index(row)]
+            out.seq[index(made + i)], out.recv[index(made + i)] = seq + i, job.recv[row]
             if w.sent[1]:
-                out.sent[index(made + i)] = sent
+                out.sent[index(made + i)] = sent_ns(w, data, at)
             if len(w.roles):
                 out.role[index(made + i)] = role
-        job.good[good], made, good = row, made + count, good + 1
-    return made, good, empty, bad, left, session_at, resent
+        made += count
+        job.edges[k + 1] = made
+    return len(job.rows), bad
 
 
 @kernel
-def _split_any(w: Walk, job: _Splitting) -> tuple[int, ...]:
+def _split_any(w: Walk, job: _Job) -> tuple[int, int]:
     return _split(w, job)
 
 
-def _for_one(w: Walk) -> Any:
-    """The same loop with a framing's offsets as constants, which makes it three times as fast."""
-
-    def split_one(job: _Splitting) -> tuple[int, ...]:
-        return _split(w, job)
-
-    return kernel(split_one)
+MOLD_WALK = walk(MOLD)
 
 
-_split_mold = _for_one(walk(MOLD))
+@kernel
+def _split_mold(job: _Job) -> tuple[int, int]:
+    """The same loop with MoldUDP64's offsets as constants, which makes it three times as fast."""
+    return _split(MOLD_WALK, job)
+
+
+def blank(w: Walk, data: np.ndarray, room: int) -> Copies:
+    """Room for so many copies, and beyond that for those of the longest packet."""
+    start, size, seq, recv, sent, role = scratch(6, room + w.uncounted)
+    sent, role = sent if w.sent[1] else ABSENT, role if len(w.roles) else ABSENT
+    return Copies(data, start, size, seq, recv, sent, role)
 
 
 def split(framing: Framing, packets: Packets, rows: np.ndarray | None = None) -> Iterator[Split]:
-    """Take apart the given rows of a batch (by default, all), a session at a time."""
-    w, data = walk(framing), packets.data
+    """Take apart the given rows of a batch (by default, all). One turn is nearly always enough."""
+    w = walk(framing)
     rows = np.arange(len(packets.start), dtype=np.int64) if rows is None else rows
     while len(rows):
-        # Guess at a copy for every 24 bytes. The first packet must fit; any other can wait a turn.
-        room = len(rows) + len(data) * len(rows) // len(packets.start) // 24
-        room += 2048 + w.uncounted + int(packets.size[rows[0]])
-        start, size, seq, recv = scratch(4, room)
-        sent, role = (scratch(room) if used else ABSENT for used in (w.sent[1], len(w.roles)))
-        out = Copies(data, start, size, seq, recv, sent, role)
-        lists = scratch(3, len(rows))
-        job = _Splitting(packets.start, packets.size, packets.recv, rows, out, *lists)
-        found = _split_mold(job) if framing is MOLD else _split_any(w, job)
-        made, good, empty, bad, left, session_at, resent = map(int, found)
-        copies = out._replace(seq=seq.view(np.uint64)).take(slice(made))
-        session = data[session_at : session_at + w.session[1]].tobytes()
-        yield Split(session, resent > 0, copies, job.good[:good], empty, job.malformed[:bad])
-        rows = job.others[:left]
+        share = len(packets.data) * len(rows) // len(packets.start)
+        room = len(rows) + share // SHORT_MESSAGE + 2048 + int(packets.size[rows[0]])
+        edges, malformed = scratch(2, len(rows) + 1)
+        edges[0] = 0
+        job = _Job(*packets[1:4], rows, blank(w, packets.data, room), edges, malformed)
+        done, bad = map(int, _split_mold(job) if framing is MOLD else _split_any(w, job))
+        copies = job.out._replace(seq=job.out.seq.view(np.uint64)).take(slice(edges[done]))
+        yield Split(copies, rows[:done], edges[: done + 1], malformed[:bad])
+        rows = rows[done:]
+
+
+def by_session(packets: Packets) -> Iterator[tuple[bytes, Copies]]:
+    """A batch of MoldUDP64 packets, taken apart a session at a time."""
+    names = np.array([packets.payload(row)[:10] for row in range(len(packets.start))], "V10")
+    for name in dict.fromkeys(names.tolist()):
+        for part in split(MOLD, packets, np.flatnonzero(names == np.void(name))):
+            yield name, part.copies
 
 
 def copies_in(packet: bytes, recv_ns: int = 0) -> Copies | None:
@@ -328,4 +312,4 @@ def copies_in(packet: bytes, recv_ns: int = 0) -> Copies | None:
     start, size, recv = np.array([[0], [len(packet)], [recv_ns]], np.int64)
     data = np.frombuffer(bytearray(packet), np.uint8)
     part = next(split(MOLD, Packets(data, start, size, recv, start)))
-    return part.copies if part.packets else None
+    return None if len(part.malformed) else part.copies

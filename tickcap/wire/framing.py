@@ -9,6 +9,8 @@ import struct
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
+from ipaddress import IPv4Address
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -58,6 +60,9 @@ class Framing:
     controls: Patterns = ()  # packets that may be sent again, under the same number
     resent: Patterns = ()  # retransmissions
     requests: bool = False  # whether a bare header, by unicast, asks for a retransmission
+    # The venue's plan of addresses: rows of a group, its port, its channel, and how many channels
+    # follow on the next groups and ports.
+    channels: tuple[tuple[str, int, int, int], ...] = ()
 
     def __post_init__(self) -> None:
         for key, (convert, wanted) in _KEYS.items():
@@ -78,10 +83,23 @@ class Framing:
     def __hash__(self) -> int:  # it is part of a key for every batch of every flow
         return hash(self.name)
 
+    def channel(self, address: str) -> int | None:
+        """The channel to which the venue's plan gives an "address:port", if it has one."""
+        return _plan(self.channels).get(address)
+
     @property
     def unit(self) -> str:
         """What one sequence number stands for."""
         return self.numbers[:-1] or ("message" if self.count[1] else "packet")
+
+
+@cache
+def _plan(channels: tuple[tuple[str, int, int, int], ...]) -> dict[str, int]:
+    return {
+        f"{IPv4Address(group) + n}:{port + n}": channel + n
+        for group, port, channel, count in channels
+        for n in range(count)
+    }
 
 
 def _such(test: Callable[[Any], bool]) -> Callable[[Any], Any]:
@@ -139,6 +157,10 @@ _KEYS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "sent_unit_ns": (_integer(1, 10**9), "from 1 to a billion"),
     "marks": (_rows(_OFFSET, _BYTE, _BYTE), "a list of [offset, lowest, highest]"),
     "sizes": (_rows(_BYTE, _bytes(256), _OFFSET), 'a list of [offset, "letters", bytes]'),
+    "channels": (
+        _rows(lambda group: str(IPv4Address(group)), _OFFSET, _OFFSET, _OFFSET),
+        'a list of ["group", port, channel, count]',
+    ),
     "numbers": (_such(("", "messages", "packets").__contains__), '"messages" or "packets"'),
     "heartbeat_says": (_such(("next", "last").__contains__), '"next" or "last"'),
 }

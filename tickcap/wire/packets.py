@@ -13,6 +13,10 @@ import numpy as np
 from tickcap.errors import CutError, DamageError
 
 CHUNK_BYTES = 1 << 22  # large enough that the Python around each kernel costs little
+SMALLEST_MAP = 1 << 21
+NEVER = 2**63 - 1  # the time of a copy that has not come
+NO_TIME = NEVER - 1  # of one that came, but with no time to believe
+ANY_PORT = 1 << 16  # stands for the port of a frame that is multicast, or cut before its port
 
 
 class Flow(NamedTuple):
@@ -43,6 +47,7 @@ class Packets(NamedTuple):
     number: int = 0  # of a BinaryFILE's first row, counted from 1
     checked: np.ndarray | None = None  # int8: the UDP checksum is right 1, wrong -1 or absent 0
     preambles: Sequence[tuple[int, bytes]] = ()  # the file's headers, as from each offset in it
+    cut: Mapping[int, int] = {}  # UDP packets that the snap length cut short, by port
 
     def preamble(self, offset: int) -> bytes:
         """The headers that a reader must see before a record at this offset in the file."""
@@ -68,6 +73,7 @@ class Chunks:
     def __init__(self, name: str, opener: Callable[[], BinaryIO], size: int = CHUNK_BYTES) -> None:
         self.name, self.opener, self.size = name, opener, size
         self.offset = 0  # of the current chunk in the file
+        self.checksums = True  # whether a scanner should verify them
         self.trailer = 0  # bytes that may be left over, as an end marker is
         self._data = np.frombuffer(b"", np.uint8)
 
@@ -119,7 +125,11 @@ class Chunks:
 
 
 class MappedChunks(Chunks):
-    """The chunks of a plain file, mapped a few at a time and not copied."""
+    """The chunks of a plain file, mapped a few at a time and not copied.
+
+    A mapping holds a descriptor. Chunks are small when many files are read at once, so small ones
+    are copied, and the file is not kept open between them.
+    """
 
     _mapped = np.empty(0, np.uint8)  # from the present chunk on
 
@@ -128,12 +138,18 @@ class MappedChunks(Chunks):
         self._mapped = self._mapped[used:]
 
     def _fill(self, stream: BinaryIO) -> int:
-        kept, left = len(self._data), os.fstat(stream.fileno()).st_size - self.offset
+        stream.close()
+        kept, left = len(self._data), os.stat(stream.name).st_size - self.offset
         if left < len(self._mapped):
             raise self.damage("the file shrank while it was being read")
         if len(self._mapped) == kept < left:
             size = min(kept + 4 * self.size, left)
-            self._mapped = np.asarray(np.memmap(stream, np.uint8, "r", self.offset, size))
+            mapped = np.memmap(stream.name, np.uint8, "r", self.offset, size)
+            self._mapped = (
+                np.asarray(mapped)
+                if size > SMALLEST_MAP
+                else np.frombuffer(bytes(mapped), np.uint8)
+            )
         self._data = self._mapped[: kept + self.size]
         return len(self._data) - kept
 

@@ -14,7 +14,7 @@ import numpy as np
 from tickcap.errors import TickcapError
 from tickcap.support.jit import index, inline, load_be, load_le, prefetch, rare, scratch
 from tickcap.support.keys import Keys, has_number, number_of
-from tickcap.wire.packets import Chunks, Flow, Packets
+from tickcap.wire.packets import ANY_PORT, Chunks, Flow, Packets
 
 REASONS = ("unknown link type", "not IP", "not UDP", "IP fragment", "cut short", "malformed")
 UNKNOWN_LINK, NOT_IP, NOT_UDP, FRAGMENT, CUT_SHORT, MALFORMED = range(-6, 0)  # index REASONS
@@ -45,6 +45,8 @@ class State(NamedTuple):
     keys: Keys  # of each flow: addresses, port, VLAN and interface
     counts: np.ndarray  # one row of _COUNTS
     skipped: np.ndarray  # by reason
+    cut: np.ndarray  # by port
+    checksums: bool  # whether to verify them
 
 
 @inline
@@ -130,6 +132,13 @@ def _ip(data: np.ndarray, at: int, end: int, ethertype: int) -> tuple[int, int]:
 
 
 @inline
+def _port(data: np.ndarray, ip: int, end: int, ethertype: int) -> int:
+    """The port of a packet that was cut short. All of a multicast flow may be, and so go unseen."""
+    at = ip + 4 * (data[ip] & 15) if ethertype == IPV4 and 0 <= ip < end else end
+    return ANY_PORT if at + 4 > end or data[ip + 16] >> 4 == 14 else load_be(data, at + 2, 2)
+
+
+@inline
 def word_sum(data: np.ndarray, at: int, end: int) -> int:
     """The sum of some 16-bit words modulo 65,535, of which an Internet checksum is made.
 
@@ -158,6 +167,8 @@ def dissect(data: np.ndarray, frame: Frame, state: State) -> None:
     length = load_be(data, at + 4, 2) if at >= 0 else 0
     if rare(not 8 <= length <= stop - at):
         state.skipped[at if at < 0 else MALFORMED] += 1
+        if at == CUT_SHORT:
+            state.cut[_port(data, ip, end, ethertype)] += 1
         return
 
     if frame.link == COOKED_2:  # one capture of every interface, which names each frame's own
@@ -174,7 +185,7 @@ def dissect(data: np.ndarray, frame: Frame, state: State) -> None:
     table[0, row], table[1, row], table[2, row] = at + 8, length - 8, frame.recv
     table[3, row], table[4, row], state.flow[row] = frame.head, frame.tail, counts["latest"]
     state.checked[row] = 0
-    if load_be(data, at + 6, 2):  # the checksum also covers the addresses, protocol and length
+    if state.checksums and load_be(data, at + 6, 2):  # it covers addresses, protocol and length too
         addresses = word_sum(data, ip + 8, ip + 40) if rare(ethertype == IPV6) else b + d
         total = addresses + UDP + length + word_sum(data, at, at + length)
         state.checked[row] = -1 if total % 0xFFFF else 1
@@ -210,6 +221,8 @@ class Dissector:
             keys=self.keys,
             counts=np.zeros(1, _COUNTS),
             skipped=np.zeros(len(REASONS), np.int64),
+            cut=np.zeros(ANY_PORT + 1, np.int32),
+            checksums=self.chunks.checksums,
         )
 
     def packets(
@@ -223,10 +236,12 @@ class Dissector:
             )
         self.flows += tuple(map(_flow, self.keys.known[len(self.flows) : known]))
         start, size, recv, head, tail = state.table[:, :rows]
+        ports = np.flatnonzero(state.cut) if state.skipped[CUT_SHORT] else []
         return Packets(
             *(data, start, size, recv, state.flow[:rows], self.chunks.offset, self.flows),
             skipped={why: n for why, n in zip(REASONS, state.skipped.tolist(), strict=True) if n},
             framed=(head, tail),
             checked=state.checked[:rows],
             preambles=preambles,
+            cut={int(port): int(state.cut[port]) for port in ports},
         )
