@@ -31,6 +31,7 @@ from tickcap.wire.framing import Framing
 from tickcap.wire.packets import NO_TIME, Flow
 
 T = TypeVar("T")
+Known = TypeVar("Known", bound="Track")
 PATH_NS = 200_000_000  # no route on Earth takes longer, one way
 JITTER_NS = 100_000  # a venue's threads, or its two lines, may stamp one moment this far apart
 REORDERING = 32  # numbers. A packet is seldom overtaken by more
@@ -109,11 +110,11 @@ class Track:
 
 
 def streams(
-    tracks: Sequence[Track], alike: Iterable[Sequence[Track]], pairs: Sequence[str] = ()
-) -> list[list[Track]]:
+    tracks: Sequence[Known], alike: Iterable[Sequence[Known]], pairs: Sequence[str] = ()
+) -> list[list[Known]]:
     """Gather tracks into streams. `alike` pairs those that may have a message in common."""
     named = {track: channel(track, pairs) for track in tracks}
-    stream_of = {track: [track] for track in tracks}
+    stream_of: dict[Track, list[Track]] = {track: [track] for track in tracks}
 
     def link(a: Track, b: Track) -> None:
         small, large = sorted((stream_of[a], stream_of[b]), key=len)
@@ -163,7 +164,7 @@ def _distance(a: Track, b: Track) -> int:
     return max(a.lowest - b.next, b.lowest - a.next, 0)
 
 
-def _successors(tracks: list[Track]) -> Iterator[tuple[Track, Track]]:
+def _successors(tracks: Sequence[Track]) -> Iterator[tuple[Track, Track]]:
     """`.rec` files have no address. Each carries on from the nearest that may be its channel."""
 
     def rivals(a: Track, b: Track) -> bool:
@@ -185,10 +186,10 @@ def _is_answer(track: Track, most: int) -> bool:
     return 0 < share * track.copies <= most
 
 
-def _host(answer: Track, lines: list[list[Track]]) -> Track | None:
+def _host(answer: Track, lines: Sequence[Sequence[Track]]) -> Track | None:
     """Answers are to our own requests, so they are of the stream that lacks them at that time."""
 
-    def misfit(stream: list[Track]) -> tuple[int, int]:
+    def misfit(stream: Sequence[Track]) -> tuple[int, int]:
         spans, asked = np.concatenate([track.spans for track in stream]), answer.spans
         times, numbers = _points(spans, np.concatenate([track.marks for track in stream]))[:2]
         after = np.searchsorted(times, asked["first_ns"])

@@ -195,7 +195,7 @@ class Notes:
                 self.corrupt.update(packets.flows[n] for n in packets.flow[wrong].tolist())
                 self.corrupt_at += (packets.offset + packets.start[wrong]).tolist()
                 for framing, found in self.sorter.sort(packets, ~wrong):
-                    sound += np.count_nonzero(found.sender >= 0)
+                    sound += int(np.count_nonzero(found.sender >= 0))
                     yield framing, packets, found
                 self.clean &= sound == len(packets.start)
         del self.sorter  # its tables are large, and there may be thousands of files

@@ -136,8 +136,8 @@ class Piece:
         ends = [
             gap for gap in self.gaps if gap[1] < self.first >= low or gap[0] > self.last <= high
         ]
-        whole = {"opens": self.opens and low <= self.first, "whole": self}
-        part = replace(self, ranges=ranges, times=times, gaps=ends, **whole)
+        part = replace(self, ranges=ranges, times=times, gaps=ends, whole=self)
+        part.opens &= low <= self.first
         part.first_ns, part.last_ns = np.min(times or 0).item(), np.max(times or 0).item()
         return part
 

@@ -173,8 +173,11 @@ class _Known(Track):
         instruments, found = bool(ours.keys & theirs.keys), None
         elsewhere = bool(ours.addresses and theirs.addresses)
         for new, old in product(ours.new, theirs.pieces) if instruments or not elsewhere else ():
-            row = new.heap.find(*numbers) if (numbers := shared_numbers(new.piece, old)) else []
-            if any(each[new.heap.decoder.partition] for each in row):  # a control shows nothing
+            if not (numbers := shared_numbers(new.piece, old)):
+                continue
+            if any(
+                (row := new.heap.find(*numbers))[new.heap.decoder.partition].tolist()
+            ):  # a control shows nothing
                 found = found or bool(_Merge(self.day, new, theirs.pieces).holds(row).all())
         if found is not None and not (
             self.unicast or other.unicast
@@ -201,7 +204,7 @@ class _Addition:
         for pieces in joined(day.pieces()):  # format 1 knew a session only by the stream's name
             session = pieces[0].session
             tracks.append(_Known(day, pieces, [], sessions.get(session, session)))
-        stored, matches = list(tracks), {}
+        stored, matches = list(tracks), dict[str, tuple[str, list[Piece]]]()
         for new in grouped(self.incoming, lambda new: new.stream):
             tracks.append(_Known(day, [each.piece for each in new], new, new[0].piece.session))
         alike = [
@@ -268,9 +271,9 @@ class _Addition:
             ]
             for added in ([], self.pieces)
         )
-        if any(not piece.ranges for piece in self.pieces):  # a later capture may need its heartbeat
-            known = [(piece.name, piece.gaps) for piece in self.day.pieces()]
-            after += [p for p in self.pieces if not p.ranges and (p.name, p.gaps) not in known]
+        known = [(piece.name, piece.gaps) for piece in self.day.pieces()]
+        if any(not p.ranges and (p.name, p.gaps) not in known for p in self.pieces):
+            return True  # a heartbeat, which a later capture may need
         return any(piece.files for piece in self.pieces) or before != after
 
     def commit(self, provenance: Json) -> list[File]:

@@ -75,7 +75,7 @@ def _read(
         count = load(w, data, at, w.count) if at + w.header <= end else 0
         count = 0 if count == w.end_count else count
         session = digest(data, at + w.session[0], at + w.session[0] + w.session[1], 0)
-        key = (np.int64(flow[row]) + 1, session, role & RESENT)
+        key = (flow[row] + 1, session, role & RESENT)
         if not has_number(senders.keys, key, max(sender, 0)):
             sender = number_of(senders.keys, key)
         if sender < 0:  # there is no room for another

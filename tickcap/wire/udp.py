@@ -236,12 +236,12 @@ class Dissector:
             )
         self.flows += tuple(map(_flow, self.keys.known[len(self.flows) : known]))
         start, size, recv, head, tail = state.table[:, :rows]
-        ports = np.flatnonzero(state.cut) if state.skipped[CUT_SHORT] else []
+        ports = np.flatnonzero(state.cut).tolist() if state.skipped[CUT_SHORT] else []
         return Packets(
             *(data, start, size, recv, state.flow[:rows], self.chunks.offset, self.flows),
             skipped={why: n for why, n in zip(REASONS, state.skipped.tolist(), strict=True) if n},
             framed=(head, tail),
             checked=state.checked[:rows],
             preambles=preambles,
-            cut={int(port): int(state.cut[port]) for port in ports},
+            cut={port: int(state.cut[port]) for port in ports},
         )
