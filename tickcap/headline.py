@@ -48,7 +48,7 @@ def _estimate(copy: str, figure: Callable[[float], float]) -> Estimate:
     if copy not in COPIES:
         raise TickcapError(f"copy must be one of {', '.join(COPIES)}, not {copy!r}")
     whole, parts = measured()["simulated"], _SUMS.get(copy, [copy])
-    cases = [whole, *(whole | row for row in shipped("sensitivity.csv"))]
+    cases: list[dict] = [whole, *(whole | row for row in shipped("sensitivity.csv"))]
     sizes = [sum(float(case[part]) for part in parts) for case in cases]
     estimate = Estimate(figure(sizes[0]))
     estimate.low, estimate.high = figure(min(sizes)), figure(max(sizes))
