@@ -121,7 +121,8 @@ def deliver(rng, sent, t, line, lost):
             got.append((each.time_ns + lag_ns + late_ns + rng.randrange(2000), each))
     if got and rng.random() < t["repeats"]:
         at, after_ns = rng.randrange(len(got)), rng.choice([MS, 30 * MS, 10 * S])
-        got += [(time_ns + after_ns, each) for time_ns, each in got[at : at + 3]]
+        # Nothing could tell a heartbeat with no time, repeated after a restart, from a lost tail.
+        got += [(time_ns + after_ns, each) for time_ns, each in got[at : at + 3] if each.messages]
     return got
 
 
@@ -173,6 +174,9 @@ def attempt(rng, feed, t):
         if feed != "OPRA":  # nobody asks for what came before the first packet seen
             wanted = [p for p in wanted if any(q < p for line in lines for _, q in line)]
         resent = [(p.time_ns + rng.choice([3 * MS, 50 * MS, 5 * S]), p) for p in wanted]
+        common = set.intersection(*({p.payload for _, p in got if p.messages} for got in lines))
+        if feed != "OPRA" and not common:
+            return None  # only the user could say that these are one channel
         channels.append(expect(sent, [got for line in lines for got in line], resent))
         for line, got in enumerate(lines):
             recorded[line] += [

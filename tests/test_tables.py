@@ -642,3 +642,15 @@ def test_a_store_of_the_best_refuses_quotes_and_says_where_they_are(tmp_path):
     for source in (tmp_path, tc.load(tmp_path)):
         with pytest.raises(tc.TickcapError, match="rebuilt from the archive"):
             tc.quotes(source)
+
+
+def test_a_feeds_times_of_day_may_span_midnight():
+    capture = option_trades(venues.A, (1, 22, 1), (2, 23.5, 2), (3, 24.5, 3), (4, 26, 4))
+    trades = tc.trades(tc.arbitrate(capture, start="23:00", end="01:00"))
+    assert trades.price.tolist() == [200, 300] and states(trades) == {"live"}
+
+
+def test_an_announced_jump_leaves_the_tables_live(tmp_path):
+    tc.store(capture := option_trades(venues.A, (1, 10, 1), (900, 11, "K"), (901, 12, 2)), tmp_path)
+    for source in (capture, tmp_path):
+        assert tc.trades(source).state.tolist() == ["live", "live"]

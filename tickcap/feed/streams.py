@@ -134,8 +134,8 @@ def streams(
                 if stream_of[other] is not stream_of[track] and track.same(other) is not False:
                     link(track, other)
         if len(stream_of[kin[0]]) < len(kin):
-            for track, other in _successors([track for track in kin if not track.addresses]):
-                link(track, other)
+            for both in _successors([track for track in kin if not track.addresses]):
+                link(*both)
         most = max(
             (track.copies for track in kin if track.addresses and not track.unicast), default=0
         )

@@ -109,9 +109,8 @@ def _numbered(stretch: Stretch, chains: Chains, wired: bool) -> tuple[Stretch, S
     """
     rows, midnight_ns = stretch.rows, dates.midnight_ns(stretch.date)
     seq, ts = rows["seq"].copy(), rows["ts"]
-    epoch = stretch.messages.epoch if stretch.messages else 0
-    jumped = stretch.decoder is opra.DECODER and opra.is_control(rows[:1], opra.RESET).any()
-    opens, renames = wired and (seq[0] <= 1 or jumped), wired and bool(stretch.decoder.directory)
+    epoch, first = (stretch.messages.epoch, stretch.messages.first) if stretch.messages else (0, 1)
+    opens, renames = wired and seq[0] <= (first or 1), wired and bool(stretch.decoder.directory)
     edges = int(seq[0]), int(seq[-1]), midnight_ns + int(ts[0]), midnight_ns + int(ts[-1])
     span = Span(stretch.stream, stretch.date, epoch, *edges, bool(opens), renames)
     chain, earlier = chains.add(span)
@@ -128,7 +127,10 @@ def _captures(feed: Feed, days: Days) -> Iterator[Run]:
     their batches may come mixed. Anything else is another exchange, or the same one twice.
     """
     window = Query(start=feed.start, end=feed.end)
-    feed = feed if (feed.start, feed.end) == (None, None) else replace(feed, start=None, end=None)
+    if (feed.start, feed.end) != (None, None):
+        if any(capture.format != "itch" for capture in feed.captures):
+            window.start, window.end = feed.window()  # its "01:00" is one instant, not every date's
+        feed = replace(feed, start=None, end=None)
     edges = yield from _pass(feed, days.query.stream, window, days, Chains())
     edges.sort(key=lambda spans: spans[0].first_ns)
     rivals = [(last, first) for (_, last), (first, _) in pairwise(edges) if first.date <= last.date]
