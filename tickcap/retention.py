@@ -14,7 +14,7 @@ prices both. The prices themselves are data, which `tickcap.prices` reads.
 import math
 import re
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,8 +63,7 @@ class Plan:
 _RANGES = {f.name: f.metadata["allowed"] for f in fields(Plan) if f.metadata["allowed"]}
 
 
-@dataclass(frozen=True)
-class Tier:
+class Tier(NamedTuple):
     """One storage class's part of a bill."""
 
     name: str
@@ -251,7 +250,7 @@ class Bill:
 
     def to_dict(self) -> dict[str, Any]:
         figures = {name: getattr(self, name) for name in _FIGURES.split()}
-        return figures | {"tiers": list(map(asdict, self.tiers))}
+        return figures | {"tiers": [tier._asdict() for tier in self.tiers]}
 
     def itemised(self) -> Table:
         """A column for each tier, and a row for each kind of charge that is made."""
@@ -272,36 +271,18 @@ class Bill:
         return f"Bill({self.to_dict()})"
 
 
-def cost(
-    bytes_per_message: float,
-    messages_per_day: float | None = None,
-    *,
-    volume: str | None = None,
-    years: float = Plan.years,
-    tiers: str = Plan.tiers,
-    provider: str | None = None,
-    growth: float = Plan.growth,
-    copies: int = Plan.copies,
-    object_mb: float = Plan.object_mb,
-    reads_per_year: float = Plan.reads_per_year,
-    days_per_year: float = Plan.days_per_year,
-    billing: str = Plan.billing,
-    prices: str | Path | Prices | None = None,
-    volumes: str | Path | None = None,
-    egress: float = Plan.egress,
-    move_small: bool = Plan.move_small,
-) -> Bill:
-    """The bill for keeping a feed. `Plan` says what each option means.
+def cost(bytes_per_message: float, messages_per_day: float | None = None, **options: Any) -> Bill:
+    """The bill for keeping a feed. The `options` are the fields of `Plan`.
 
     >>> round(cost(11.908, volume="opra-plan-2026-07", billing="published").usd_per_year, -3)
     194000.0
     """
-    plan = Plan(**{name: value for name, value in locals().items() if name != "bytes_per_message"})
+    plan = Plan(messages_per_day, **options)
     if messages_per_day is None:
-        known = read_volumes(volumes)
-        named = _choose("volume", known, volume, "opra-plan-2026-07")
+        known = read_volumes(plan.volumes)
+        named = _choose("volume", known, plan.volume, "opra-plan-2026-07")
         plan = replace(plan, messages_per_day=known[named], volume=named)
-    elif volume or volumes:
+    elif plan.volume or plan.volumes:
         raise TickcapError("give messages a day or a named volume, not both")
     return Bill(bytes_per_message, replace(plan, **within(_RANGES, vars(plan))))
 

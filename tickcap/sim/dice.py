@@ -27,8 +27,6 @@ class Dice:
         return ((x ^ x >> 31) >> 32).view(np.int64)
 
     def chance(self, purpose: str, count: int, probability: float) -> np.ndarray:
-        if not probability:
-            return np.zeros(count, bool)
         return self.roll(purpose, count) < int(probability * ONE)
 
     def exponential(self, purpose: str, count: int, mean: int) -> np.ndarray:

@@ -76,10 +76,9 @@ def _remove(book: np.ndarray, state: np.ndarray, at: int) -> None:
             book[i, field] = book[i + 1, field]
     side = _BID if key > 0 else _ASK
     if key == state[side]:
-        best = _EMPTY
-        for i in range(state[_LIVE]):
-            best = max(best, book[i, _KEY] if (book[i, _KEY] > 0) == (key > 0) else _EMPTY)
-        state[side] = best
+        state[side] = _EMPTY
+        for other in book[: state[_LIVE], _KEY]:
+            state[side] = max(state[side], other if (other > 0) == (key > 0) else _EMPTY)
 
 
 @inline

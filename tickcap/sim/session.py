@@ -187,7 +187,7 @@ class Session:
 
     def _outgoing(self) -> Iterator[tuple[np.ndarray, np.ndarray, Datagrams, bool]]:
         """Each slice's truth, its packets' numbers and bytes, and whether it is the last."""
-        flow = self.messages - 2 * self.instruments - 6
+        flow = round(self.rate * self.minutes * 60)
         slices = exchange.run(self.seed, round(self.minutes * 60e9), flow, self.instruments)
         midnight_ns = self.open_ns - exchange.OPEN_NS
         return network.send(slices, self.name, midnight_ns, self.packing_ns, self.heartbeat_ns)
