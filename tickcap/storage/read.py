@@ -83,15 +83,9 @@ class _Selection:
         self.series: dict[int | str, dict[str, Any]] = {}  # by partition: full symbol, as typed
         for name in self.wanted:
             if self.decoder.parse and isinstance(name, str) and (key := self.decoder.parse(name)):
-                self.series.setdefault(parquet.label(key[0]), {})[self._spell(key)] = name
+                root = parquet.label(key[0])  # which the store pads to six letters
+                self.series.setdefault(root, {})[f"{root:6}{name[-15:]}"] = name
         self.read = Counter(files=0, rows=0)
-
-    def _spell(self, key: tuple[Any, ...]) -> str:
-        assert self.decoder.spell
-        row = np.zeros(1, self.decoder.row)
-        row[[self.decoder.partition, *self.decoder.series]] = key
-        codes, names = self.decoder.spell(row)
-        return names[codes[0]]
 
     def chains(
         self, date: datetime.date | str | None, stream: str | None = None, to_end: bool = False
@@ -282,7 +276,7 @@ def load(
     tables, facts, chains = [], [], selection.chains(date)
     parts = [part for chain in chains for part in chain if part.window != NEVER]
     parts.sort(key=lambda part: part.span.date)
-    rank = {part.span[:3]: n for n, part in enumerate(parts)}
+    rank = {part.span[:3]: n for n, part in enumerate(parts)}  # by stream, date and epoch
     for part, key, table in (each for c in chains for each in selection.loaded(c, schema.names)):
         span = part.span
         tables.append(table)

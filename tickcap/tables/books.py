@@ -10,10 +10,9 @@ from tickcap import itch
 from tickcap.errors import TickcapError
 from tickcap.live.orderbook import OrderBook
 from tickcap.support.threads import ahead
-from tickcap.tables.days import Day, Run
+from tickcap.tables.days import Day, Query, Run
 from tickcap.tables.frames import Collector, Columns, Interval, Prices
 from tickcap.tables.options import BEST, QUOTE, BestChanges, numbers
-from tickcap.tables.query import Query
 from tickcap.tables.sources import RUN_ROWS, Ticks, runs
 
 MAX_LEVELS = 100

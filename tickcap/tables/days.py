@@ -15,20 +15,52 @@ import numpy as np
 
 from tickcap import opra
 from tickcap.arbiter import Messages
+from tickcap.errors import TickcapError
 from tickcap.feed.decoder import Decoder, Naming
 from tickcap.storage.read import Stretch, Window
-from tickcap.tables.query import Query
+from tickcap.support.several import listed
 from tickcap.wire import dates
-from tickcap.wire.dates import FOREVER, HOUR_NS
+from tickcap.wire.dates import FOREVER, HOUR_NS, When
 
 # OPRA may send test data on its production channels in these hours of New York's day. Nothing marks
-# it. The keys are the ports of the 96 regular channels, and of the four that trade overnight.
+# it. The keys match the ports of the 96 regular channels, and of the four that trade overnight.
 NIGHT_TESTS_NS = 16.5 * HOUR_NS, 18.5 * HOUR_NS
-TESTS_NS = {
-    range(45001, 45097): (18.25 * HOUR_NS, 23 * HOUR_NS),
-    range(48001, 48005): NIGHT_TESTS_NS,
-}
+TESTS_NS = {r":450\d\d\b": (18.25 * HOUR_NS, 23 * HOUR_NS), r":4800[1-4]\b": NIGHT_TESTS_NS}
 LOCATES = 1 << 16  # a locate has two bytes
+
+
+def _instrument(name: object) -> str | int:
+    """A symbol or a locate. A table's own `#7` is locate 7."""
+    if isinstance(name, str):
+        return int(name[1:]) if re.fullmatch("#[0-9]+", name) else name
+    if isinstance(name, int | np.integer):
+        return int(name)
+    raise TickcapError(f"a symbol is text and a locate is a whole number, unlike {name!r}")
+
+
+@dataclass
+class Query:
+    """The options that every table takes."""
+
+    stream: str | None = None
+    symbol: Any = None  # one or several, and then a list
+    start: When = None
+    end: When = None
+    date: Any = None  # a date or its text, and then its text
+    dollars: bool = False
+    storage_options: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.date = None if self.date is None else dates.given(self.date)
+        self.symbol = None if self.symbol is None else list(map(_instrument, listed(self.symbol)))
+
+    def window(self, date: str, dated: bool) -> Window:
+        """`start` and `end` on a date, which is a stand-in unless the source is `dated`."""
+        bounds = dates.bounds(self.start, self.end, date)
+        for when in (self.start, self.end):
+            if not dated and when is not None and not dates.of_day(when):
+                raise TickcapError(f"{when} has a date, and the source has none: give date=")
+        return bounds
 
 
 @dataclass(eq=False)
@@ -103,8 +135,8 @@ class Days:
     def cut(self, stretch: Stretch) -> Iterator[Run]:
         """At least one run, though it be empty. A day's first gap also parts two runs."""
         rows, gaps, midnight_ns = stretch.rows, stretch.gaps, dates.midnight_ns(stretch.date)
-        begins, real = np.asarray(stretch.decoder.opens(rows)), None
-        if stretch.decoder is opra.DECODER:
+        begins, real = (decoder := stretch.decoder).opens(rows), None
+        if decoder is opra.DECODER:
             begins, real = begins | opra.is_control(rows, opra.END_OF_DAY), self._real(stretch)
             trades = opra.undecoded(rows, b"a").tolist()  # each is as good as lost
             gaps = sorted(gaps + [(i, midnight_ns + int(rows["ts"][i]) - 1) for i in trades])
@@ -113,9 +145,7 @@ class Days:
 
         for n, (first, end) in enumerate(pairwise([0, *np.flatnonzero(begins), len(rows)])):
             if n or stretch.chain not in self.current:
-                self.current[stretch.chain] = Day(
-                    stretch.decoder, stretch.stream, stretch.dated, n > 0
-                )
+                self.current[stretch.chain] = Day(decoder, stretch.stream, stretch.dated, n > 0)
             day = self.current[stretch.chain]
             self._learn_symbols(day, stretch, slice(first, end))
             # A gap just before a day's opening is the day before's.
@@ -155,12 +185,9 @@ class Days:
         ts, key = stretch.rows["ts"], (stretch.stream, stretch.date)
         for closed_ns in ts[opra.is_control(stretch.rows, opra.END_OF_DAY)].tolist():
             self.closed_ns.setdefault(key, closed_ns)
-        closed_ns, test = self.closed_ns.get(key, FOREVER), np.zeros(len(ts), bool)
-        hours: list[tuple[float, float]] = [
-            (closed_ns + 1, NIGHT_TESTS_NS[1] if closed_ns < NIGHT_TESTS_NS[0] else FOREVER)
-        ]
-        for port in map(int, re.findall(r":(\d+)", stretch.stream)):
-            hours += [TESTS_NS[ports] for ports in TESTS_NS if port in ports]
-        for start_ns, end_ns in hours:
-            test |= (start_ns <= ts) & (ts < end_ns)
+        closed_ns = self.closed_ns.get(key, FOREVER)
+        test = (ts > closed_ns) & ((closed_ns >= NIGHT_TESTS_NS[0]) | (ts < NIGHT_TESTS_NS[1]))
+        for port, (start_ns, end_ns) in TESTS_NS.items():
+            if re.search(port, stretch.stream):
+                test |= (start_ns <= ts) & (ts < end_ns)
         return ~test if test.any() else None

@@ -9,9 +9,8 @@ from tickcap import itch
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed
 from tickcap.tables.books import replay
-from tickcap.tables.days import Day
+from tickcap.tables.days import Day, Query
 from tickcap.tables.frames import Collector, Columns, Prices, text
-from tickcap.tables.query import Query
 from tickcap.tables.sources import runs
 from tickcap.wire import pillar
 from tickcap.wire.capture import Files
@@ -48,19 +47,15 @@ def messages(
             book.tops(rows)  # an unknown order shows a loss that the numbers may not
         rows = rows[rows["kind"] == ord(kind)]
         at = np.searchsorted(batch.seq, rows["seq"])
-        more = {"raw": batch.data[batch.start[at, None] + offsets]}
+        raw, more = batch.data[batch.start[at, None] + offsets], {}
+        if kind == "K":  # it names a stock, but is sent under locate 0
+            locates = {name: locate for locate, name in day.symbols.copy().items()}
+            rows["locate"] = [locates.get(name, 0) for name in _field(day, kind, "stock", raw)]
         if "length" in _layout(day, kind):
-            sizes = zip(at, _field(day, kind, "length", more["raw"]), strict=True)
+            sizes = zip(at, _field(day, kind, "length", raw), strict=True)
             tails = (batch.payload(row)[len(offsets) :][:size] for row, size in sizes)
             more["text"] = np.array([tail.decode("latin-1") for tail in tails], object)
-        found.add(run, rows, (), **more)
-    if kind == "K":  # it names a stock, but is sent under locate 0
-        for day, parts in found.parts.items():
-            locates = {name: locate for locate, name in day.symbols.items()}
-            for part in parts:
-                part["locate"][:] = [
-                    locates.get(name, 0) for name in _field(day, kind, "stock", part["raw"])
-                ]
+        found.add(run, rows, (), raw=raw, **more)
 
     def values(day: Day, columns: Columns) -> dict[str, Any]:
         names = (name for name in _layout(day, kind) if name not in _LEFT_OUT)

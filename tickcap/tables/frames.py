@@ -11,10 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from tickcap.errors import TickcapError
-from tickcap.storage import parquet
 from tickcap.storage.pieces import legible
-from tickcap.tables.days import Day, Run
-from tickcap.tables.query import Query
+from tickcap.tables.days import Day, Query, Run
 from tickcap.wire import dates
 from tickcap.wire.dates import DAY_NS, HOUR_NS
 
@@ -22,7 +20,6 @@ Columns = dict[str, np.ndarray]
 Interval = str | int | timedelta | np.timedelta64
 STATE = pd.CategoricalDtype(["live", "degraded"])
 _NAT = np.iinfo(np.int64).min
-_LETTERS = parquet.text(["", *map(chr, range(1, 256))])
 
 
 def length_ns(interval: Interval | None) -> int:
@@ -57,13 +54,11 @@ class Prices(NamedTuple):
     missing: np.ndarray
 
     def column(self, dollars: bool) -> Any:
-        if dollars:
-            return np.where(self.missing, np.nan, self.values / 10_000)
-        return self.values if self.values.dtype == float else nullable(*self)
+        return np.where(self.missing, np.nan, self.values / 10_000) if dollars else nullable(*self)
 
 
 def letters(codes: np.ndarray) -> Any:
-    return _LETTERS.take(codes).to_pandas().array
+    return text(codes, ["", *map(chr, range(1, 256))])
 
 
 def text(codes: np.ndarray, words: list[str]) -> Any:
@@ -104,31 +99,27 @@ class Collector:
             shown &= day.pick(columns, self.query.symbol, unnamed=True)
         if self.every_ns:
             columns["slot"] = ts - ts % self.every_ns + run.midnight_ns
-            shown[shown] = _last_in_slot(day, columns, shown)
         ts += run.midnight_ns
         parts = self.parts.setdefault(day, [])
-        parts.append(columns if shown.all() else take(columns, shown))
+        columns = columns if shown.all() else take(columns, shown)
+        parts.append(_last_in_slot(day, columns) if self.every_ns else columns)
         # An interval may span many runs. Joining parts of like size drops the rows that later ones
         # replace, and copies each row only a few times.
         while self.every_ns and len(parts) > 1 and len(parts[-2]["ts"]) <= 2 * len(parts[-1]["ts"]):
-            both = _joined(parts[-2:])
-            parts[-2:] = [take(both, _last_in_slot(day, both, slice(None)))]
+            parts[-2:] = [_last_in_slot(day, _joined(parts[-2:]))]
 
     def frame(self, values: Callable[[Day, Columns], dict[str, Any]]) -> pd.DataFrame:
         """The rows in order of time. `values` makes the columns that are a table's own."""
         frames, clocks, query = [], [], self.query
         days = sorted((day for day in self.parts if not day.void), key=lambda day: day.stream)
         if len({(day.decoder, day.dated) for day in days}) > 1:
-            raise TickcapError(
-                "the source mixes feeds, or has dates for only some: choose with stream="
-            )
+            raise TickcapError("the source mixes feeds, or lacks some dates: choose with stream=")
         for day in [day for day in days if any(len(p["ts"]) for p in self.parts[day])] or days[:1]:
             columns = _joined(self.parts[day])
             if query.symbol is not None:
                 columns = take(columns, day.pick(columns, query.symbol))
-            degraded = columns.get(
-                "degraded", columns["after_gap"] | (columns["ts"] > day.whole_until_ns)
-            )
+            lost = columns["after_gap"] | (columns["ts"] > day.whole_until_ns)
+            degraded = columns.get("degraded", lost)
             state = pd.Categorical.from_codes(degraded.view(np.int8), dtype=STATE, validate=False)
             every = _head(day, columns) | values(day, columns) | {"state": state}
             every |= {n: c.column(query.dollars) for n, c in every.items() if isinstance(c, Prices)}
@@ -151,11 +142,10 @@ def _joined(parts: list[Columns]) -> Columns:
     return {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
 
-def _last_in_slot(day: Day, columns: Columns, rows: np.ndarray | slice) -> np.ndarray:
-    """Which of some rows are their instrument's last in an interval."""
-    keys = {name: columns[name][rows] for name in (*day.keys, "slot")}
-    numbers = pd.DataFrame({name: key.view(f"u{key.itemsize}") for name, key in keys.items()})
-    return ~numbers.duplicated(keep="last").to_numpy()
+def _last_in_slot(day: Day, columns: Columns) -> Columns:
+    """The rows that are their instrument's last in an interval."""
+    keys = {n: columns[n].view(f"u{columns[n].itemsize}") for n in (*day.keys, "slot")}
+    return take(columns, ~pd.DataFrame(keys).duplicated(keep="last").to_numpy())
 
 
 def _head(day: Day, columns: Columns) -> dict[str, Any]:
@@ -171,10 +161,5 @@ def _head(day: Day, columns: Columns) -> dict[str, Any]:
         head["right"] = letters(columns["right"])
         head["strike"] = Prices(columns["strike"], columns["strike"] < 0)
         head["stream"] = text(np.zeros(len(codes), np.int8), [legible(day.stream)])
-    recv = columns["recv"]
-    recv[recv == 0] = _NAT
-    return head | {
-        "seq": columns["seq"],
-        "ts": times(columns["ts"], day.dated),
-        "recv": times(recv),
-    }
+    head["seq"], head["ts"] = columns["seq"], times(columns["ts"], day.dated)
+    return head | {"recv": times(np.where(columns["recv"], columns["recv"], _NAT))}

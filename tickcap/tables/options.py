@@ -10,10 +10,8 @@ import pandas as pd
 from tickcap import opra
 from tickcap.errors import TickcapError
 from tickcap.storage.keeping import moves_best
-from tickcap.support.jit import kernel
-from tickcap.tables.days import Day, Run
+from tickcap.tables.days import Day, Query, Run
 from tickcap.tables.frames import Collector, Columns, Interval, Prices, letters, nullable
-from tickcap.tables.query import Query
 from tickcap.tables.sources import Ticks, runs, store_of
 
 QUOTE = ("bid", "bid_qty", "ask", "ask_qty")
@@ -67,17 +65,8 @@ class BestChanges:
 
     def __call__(self, run: Run) -> np.ndarray:
         rows, (directory, latest) = run.rows[moves_best(run.rows)], self.days[run.day]
-        series, changed = directory.number(rows), np.zeros(len(rows), bool)
+        series, now = directory.number(rows), np.stack([rows[name] for name in BEST], axis=1)
         latest.resize((len(directory.keys.known), 4), refcheck=False)  # no best is all zeros
-        _compare(np.stack([rows[name] for name in BEST], 1), series, latest, changed)
-        return rows[changed]
-
-
-@kernel
-def _compare(
-    bests: np.ndarray, series: np.ndarray, latest: np.ndarray, changed: np.ndarray
-) -> None:
-    for i in range(len(bests)):
-        for field in range(len(BEST)):
-            changed[i] |= latest[series[i], field] != bests[i, field]
-            latest[series[i], field] = bests[i, field]
+        before = pd.DataFrame(now).groupby(series).shift().fillna(pd.DataFrame(latest[series]))
+        latest[series] = now  # of a series' several rows, the last stays
+        return rows[(now != before.to_numpy()).any(axis=1)]

@@ -32,8 +32,7 @@ from tickcap.storage.log import Store
 from tickcap.storage.read import Stretch, stretches
 from tickcap.storage.spans import Chains, Span
 from tickcap.support.threads import ahead
-from tickcap.tables.days import Day, Days, Run
-from tickcap.tables.query import Query
+from tickcap.tables.days import Day, Days, Query, Run
 from tickcap.wire import dates
 from tickcap.wire.capture import Files
 from tickcap.wire.dates import ANY_DATE, FOREVER
@@ -50,8 +49,8 @@ def runs(source: Ticks, query: Query, to_end: bool = False, most: int = RUN_ROWS
     """
     days, store = Days(query), store_of(source, query)
     if isinstance(source, pd.DataFrame):
-        found = _cut(_frame(source, store, query, to_end), days, _decoder_of(source))
-        found = _chosen(found, query)
+        decoder = opra.DECODER if "root" in source else itch.DECODER
+        found = _chosen(_cut(_frame(source, decoder, store, query, to_end), days, decoder), query)
     elif isinstance(source, np.ndarray):
         found = _chosen(_cut(_records(source, query), days), query)
     elif store:
@@ -69,11 +68,9 @@ def store_of(source: Ticks, query: Query) -> Store | None:
     if isinstance(source, pd.DataFrame) and _STORES.match(str(source.attrs.get("store"))):
         with suppress(TickcapError, OSError):
             return Store(source.attrs["store"], query.storage_options)
-    if isinstance(source, str | os.PathLike) and (
-        "://" in str(source) or Path(source, "meta").is_dir()
-    ):
-        return Store(os.fspath(source), query.storage_options)
-    return None
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    found = "://" in path or (path and Path(path, "meta").is_dir())
+    return Store(path, query.storage_options) if found else None
 
 
 def _cut(found: Iterator[Stretch], days: Days, decoder: Decoder = itch.DECODER) -> Iterator[Run]:
@@ -190,9 +187,8 @@ def _records(rows: np.ndarray, query: Query) -> Iterator[Stretch]:
 
 
 def _frame(
-    frame: pd.DataFrame, store: Store | None, query: Query, to_end: bool
+    frame: pd.DataFrame, decoder: Decoder, store: Store | None, query: Query, to_end: bool
 ) -> Iterator[Stretch]:
-    decoder = _decoder_of(frame)
     names = list(decoder.row.names or ())
     if absent := [name for name in names if name not in frame and name != "recv"]:
         raise TickcapError(f"the frame lacks the column {absent[0]!r}: load them all")
@@ -217,10 +213,6 @@ def _frame(
         yield from restored or (_numbered(s, chains, bool(s.rows["recv"].any()))[0] for s in ours)
 
 
-def _decoder_of(source: pd.DataFrame) -> Decoder:
-    return max(decoders.DECODERS, key=lambda each: source.columns.isin(each.row.names).sum())
-
-
 def _stretch_of(frame: pd.DataFrame, stream: str, date: str, decoder: Decoder) -> Stretch:
     """One stream's rows of one date, in the order sent."""
     columns, symbols = frame.columns.intersection(decoder.row.names), {}
@@ -242,9 +234,10 @@ def _restored(ours: list[Stretch], store: Store, end_ns: int, to_end: bool) -> l
 
     A row that was filtered out from among them is a gap. If the store lacks any, this is empty.
     """
-    date, partition = ours[0].date, store.decoder.partition
-    every, restored = np.concatenate([each.rows for each in ours]), []
-    keys, unmatched = [parquet.label(key) for key in np.unique(every[partition])], len(every)
+    date, decoder, restored = ours[0].date, store.decoder, []
+    every = np.concatenate([each.rows for each in ours])
+    keys = decoder.spell(every)[1] if decoder.spell else np.unique(every["locate"]).tolist()
+    unmatched, market = len(every), np.zeros(1, decoder.row)[decoder.partition]  # no instrument
     for stretch in stretches(store, keys, date=date, to_end=to_end):
         rows, same = stretch.rows, (stretch.stream, "") if stretch.date == date else ()
         mine = np.concatenate([every[:0], *(each.rows for each in ours if each.stream in same)])
@@ -252,21 +245,14 @@ def _restored(ours: list[Stretch], store: Store, end_ns: int, to_end: bool) -> l
         matches = (at >= 0) & (np.r_[rows["ts"], 0][at] == mine["ts"])  # a restart repeats numbers
         at, unmatched = at[matches], unmatched - matches.sum()
         rows[at], numbers = mine[matches], (0, 0)
-        market = rows[partition] == np.zeros_like(rows[partition][:1])
-        keep = np.ones(len(rows), bool)
-        if store.decoder.series:  # the store gave whole roots
-            directory = opra.Directory()
-            count = directory.number(every).max() + 1
-            keep = market | (directory.number(rows) < count)
         lacking = np.zeros(len(rows), bool)
         if len(at):
             numbers = int(rows["seq"][at.min()]), int(rows["seq"][at.max()]) + 1
             lacking[at.min() : at.max()], lacking[at] = True, False
-        lacking &= keep & ~market
-        keep &= ~lacking
-        place = np.r_[0, np.cumsum(keep)]
+        lacking &= ~np.isin(rows[decoder.partition], market)
+        place = np.r_[0, np.cumsum(~lacking)]
         gaps = stretch.gaps + [(row, 0) for row in np.flatnonzero(lacking)[:1]]
         gaps = sorted((int(place[row]), before_ns) for row, before_ns in gaps)
         shown = stretch._replace(chain=(date, stretch.chain), window=(0, end_ns), numbers=numbers)
-        restored.append(shown._replace(rows=rows[keep], gaps=gaps))
+        restored.append(shown._replace(rows=rows[~lacking], gaps=gaps))
     return [] if unmatched else restored

@@ -11,11 +11,12 @@ from tickcap import itch
 from tickcap.live.orderbook import BREAK, LEVEL, TRADE
 from tickcap.tables import conditions, frames
 from tickcap.tables.books import replay
-from tickcap.tables.days import Day, Run
+from tickcap.tables.days import Day, Query, Run
 from tickcap.tables.frames import STATE, Collector, Columns, Interval, Prices, letters
 from tickcap.tables.options import BEST, CODES, numbers
-from tickcap.tables.query import Query
 from tickcap.tables.sources import Ticks, runs
+
+_RIGHTS = ("open", "high_low", "close")  # to set a bar's prices: see `conditions`
 
 
 def trades(source: Ticks, stream: str | None = None, **options: Any) -> pd.DataFrame:
@@ -67,13 +68,10 @@ def bars(
 
     def values(day: Day, rows: Columns) -> dict[str, Any]:
         price, qty, rights = rows["price"], rows["qty"].astype(np.int64), rows["rights"]
-        priced = (price > 0) & (qty > 0)
-        return {name: rights[name] * priced for name in ("open", "high_low", "close")} | {
-            "ts": frames.times(rows["start"], day.dated),
-            "price": price,
-            "qty": qty * (rights["volume"] > 0),
-            "doubt": rows["last"] > day.whole_until_ns,  # a trade may be among what was lost
-        }
+        own = {name: rights[name] * (price > 0) * (qty > 0) for name in _RIGHTS}
+        own["price"], own["volume"] = price, qty * (rights["volume"] > 0)
+        own["doubt"] = rows["last"] > day.whole_until_ns  # a trade may be among what was lost
+        return own | {"ts": frames.times(rows["start"], day.dated)}
 
     return _bars(found.frame(values), found.query.dollars)
 
@@ -103,36 +101,21 @@ def _standing(source: Ticks, query: Query) -> Iterator[Run]:
 def _bars(trades: pd.DataFrame, dollars: bool) -> pd.DataFrame:
     """From trades whose `ts` is their bar's. A series has one bar, whichever channels it is on."""
     bar = trades.groupby(["ts", "symbol"], dropna=False).ngroup()
-
-    def prices(right: str) -> Any:
-        """Each bar's prices, of the trades with its strongest right to set one."""
+    for right in _RIGHTS:  # becomes the price, if no trade in the bar has a stronger right
         strongest = trades[right].groupby(bar).transform("max")
-        return trades["price"].where((trades[right] == strongest) & (strongest > 0)).groupby(bar)
+        trades[right] = trades["price"].where((trades[right] == strongest) & (strongest > 0))
+    trades["priced"] = trades["volume"] * trades["high_low"].notna()
+    trades["value"] = trades["price"] * trades["priced"].astype(float)
+    trades["doubt"] |= trades["state"] == "degraded"
 
-    def as_column(column: pd.Series) -> Any:
-        return Prices(column.fillna(0).to_numpy(np.int64), column.isna().to_numpy()).column(dollars)
-
-    qty, extremes = trades["qty"], prices("high_low")
-    priced = qty * (trades["high_low"] > 0)
-    volume, paid = qty.groupby(bar).sum(), priced.groupby(bar).sum()
-    vwap = ((trades["price"] * priced.astype(float)).groupby(bar).sum() / paid).to_numpy()
-    degraded = (trades["doubt"] | (trades["state"] == "degraded")).groupby(bar).any()
-    head = trades.loc[:, :"ts"].drop(columns="seq")
-    frame = (
-        head.groupby(bar)
-        .last()
-        .assign(
-            recv=trades["recv"].groupby(bar).max(),
-            open=as_column(prices("open").first()),
-            high=as_column(extremes.max()),
-            low=as_column(extremes.min()),
-            close=as_column(prices("close").last()),
-            volume=volume,
-            unpriced=volume - paid,
-            trades=qty.groupby(bar).size(),
-            vwap=Prices(vwap, np.isnan(vwap)).column(dollars),
-            state=pd.Categorical.from_codes(degraded.astype(np.int8), dtype=STATE),
-        )
-    )
+    each = trades.groupby(bar)
+    frame = each[list(trades.loc[:, :"ts"].columns.drop("seq"))].last().assign(recv=each.recv.max())
+    prices = each.open.first(), each.high_low.max(), each.high_low.min(), each.close.last()
+    for name, price in zip(("open", "high", "low", "close"), prices, strict=True):
+        frame[name] = price / 10_000 if dollars else price.astype("Int64")
+    frame["volume"], priced = each.volume.sum(), each.priced.sum()
+    frame["unpriced"], frame["trades"] = frame["volume"] - priced, each.size()
+    frame["vwap"] = each.value.sum() / priced / (10_000 if dollars else 1)
+    frame["state"] = pd.Categorical.from_codes(each.doubt.any().astype(np.int8), dtype=STATE)
     frame.attrs = trades.attrs
     return frame.sort_values(["ts", "locate" if "locate" in frame else "symbol"], ignore_index=True)

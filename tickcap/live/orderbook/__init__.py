@@ -32,7 +32,6 @@ TOP = np.dtype([
 ], align=True)  # fmt: skip
 """An instrument's best prices after a message. An empty side is all zeros."""
 
-_CACHE_LINE = 64  # bytes
 _NOTHING = Reports(np.empty(0, CHANGE), np.empty(0, TOP), np.empty((0, 2, 0, 3), np.int64), 0)
 
 
@@ -45,10 +44,9 @@ class OrderBook:
     """
 
     def __init__(self, repair: bool = False, mid_day: bool = False) -> None:
-        self._blank = np.zeros(1, LADDER)
-        self._blank["halted"] = mid_day
+        self._blank = np.array([(0, 0, 0, mid_day)], LADDER)  # an empty ladder, halted or not
         self._book = Book(
-            orders=_aligned(256, ORDER),
+            orders=np.zeros(256, ORDER),
             ladders=self._blank.repeat(16),
             rungs=np.zeros(256, RUNG),
             queue=np.zeros(0, rules.QUEUED),
@@ -144,18 +142,10 @@ class OrderBook:
             more = self._blank.repeat(len(book.ladders))
             self._book = book._replace(ladders=np.concatenate([book.ladders, more]))
         elif rules.SLOTS_PER_ORDER * totals["slots"] >= len(book.orders):
-            self._book = book._replace(orders=_aligned(2 * len(book.orders), ORDER))
+            self._book = book._replace(orders=np.zeros(2 * len(book.orders), ORDER))
             rehash(book.orders, self._book.orders)
         elif totals["degraded"] and totals["repairs"] and totals["arrivals"] >= len(book.queue):
             self._book = book._replace(queue=np.empty(4 * len(book.orders), rules.QUEUED))
             rules.requeue(self._book, self._resting())
         else:
-            self._book = book._replace(
-                rungs=np.concatenate([book.rungs, np.zeros_like(book.rungs)])
-            )
-
-
-def _aligned(count: int, dtype: np.dtype) -> np.ndarray:
-    """Zeros that start on a cache line, so that no order straddles two."""
-    raw = np.zeros(count * dtype.itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(count, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
+            self._book = book._replace(rungs=np.append(book.rungs, np.zeros_like(book.rungs)))
