@@ -12,7 +12,7 @@ from tickcap.feed.routes import Routing
 from tickcap.feed.sorting import Sorter
 from tickcap.feed.streams import PATH_NS, RETRANSMISSION, rows_by
 from tickcap.wire.capture import Capture
-from tickcap.wire.copies import Copies, split
+from tickcap.wire.copies import MALFORMED, Copies, split
 from tickcap.wire.framing import Framing
 from tickcap.wire.packets import NO_TIME, Packets
 
@@ -65,20 +65,18 @@ class _Reading:
 
     def _sorted(self, packets: Packets) -> Iterator[tuple[Framing, np.ndarray, Any, np.ndarray]]:
         """Each framing's packets in order of route, where each route's begin, and their times."""
-        count, at = len(packets.start), packets.offset + packets.start
         if self.plain:  # then there is nothing to sort
             framing = self.routing.streams[self.routes[0].stream].framing
-            yield framing, np.arange(count, dtype=np.int64), [0, count], packets.recv
+            yield framing, packets.every_row, [0, len(packets.start)], packets.recv
             return
-        for framing, h in self.sorter.sort(packets, ~np.isin(at, self.notes.corrupt_at)):
+        at = packets.offset + packets.start
+        for framing, h in self.sorter.sort(packets, np.isin(at, self.notes.corrupt_at)):
+            # A flow that was recognised only after the survey had passed this file has no route.
+            h.sender[~np.isin(h.sender, self.keys >> PLACE_BITS, kind="table")] = MALFORMED
             order = np.argsort(h.sender, kind="stable")
             keys = h.sender[order].astype(np.int64) << PLACE_BITS | at[rows := h.row[order]]
-            yield (
-                framing,
-                rows,
-                [*np.searchsorted(keys, self.keys).tolist(), count],
-                h.time_ns[order],
-            )
+            edges = [*np.searchsorted(keys, self.keys).tolist(), len(rows)]
+            yield framing, rows, edges, h.time_ns[order]
 
     def batch(self, packets: Packets) -> Batch:
         parts, malformed, file, raw = [], [], self.routing.files.get(self.file), packets.recv
@@ -90,7 +88,8 @@ class _Reading:
                     place = file.rank << PLACE_BITS | packets.offset + packets.start[some]
                     packets = packets._replace(recv=raw.copy()) if packets.recv is raw else packets
                     packets.recv[some] = self.wrong[n].corrected(place, raw[some], times)
-            recv, until_ns, done = packets.recv[rows], file.repeated_until_ns if file else -1, 0
+            recv = packets.recv if self.plain else packets.recv[rows]
+            until_ns, done = file.repeated_until_ns if file else -1, 0
             for found in split(framing, packets, rows):
                 malformed += [(framing, packets.start[row]) for row in found.malformed if self.main]
                 for n in taken:
@@ -101,7 +100,7 @@ class _Reading:
                         fresh = raw[rows[first:end]] > until_ns if until_ns >= 0 else None
                         parts.append(Part(self.routes[n], copies, recv[first:end], bounds, fresh))
                 done += len(found.rows)
-        first_ns = int(np.concatenate([[NO_TIME], *(part.recv for part in parts)]).min())
+        first_ns = min((int(part.recv.min()) for part in parts), default=NO_TIME)
         return Batch(self.file, packets.offset, parts, malformed, first_ns)
 
 

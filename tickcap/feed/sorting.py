@@ -83,18 +83,18 @@ class Sorter:
 
     def corrupt(self, packets: Packets) -> np.ndarray:
         """Which packets have a wrong checksum: UDP's or, where that says nothing, the feed's."""
-        wrong = unchecked = np.ones(len(packets.start), bool)
+        wrong = trusted = np.zeros(len(packets.start), bool)
         if packets.checked is not None:
             trusted = self._trusted(None, packets, packets.checked)
-            wrong, unchecked = trusted & (packets.checked < 0), ~trusted
-        wrong = wrong & ~unchecked
-        for row in np.flatnonzero(wrong & (packets.size == MOLD.header)):
-            wrong[row] = not packets.flows[packets.flow[row]].unicast  # our own request, as sent
-        for framing, rows in self._by_framing(packets, ~wrong, Counter()):
-            if framing.checksum[1] and len(rows := rows[unchecked[rows]]):
+            wrong = trusted & (packets.checked < 0)
+        for row in np.flatnonzero(wrong):  # a request of our own is seen before it is checksummed
+            request = packets.size[row] == MOLD.header and packets.flows[packets.flow[row]].unicast
+            wrong[row] = not request
+        for framing, rows in self._by_framing(packets, wrong, Counter()):
+            if framing.checksum[1] and len(rows := rows[~trusted[rows]]):
                 checked = np.zeros(len(wrong), np.int8)
                 _check(walk(framing), framing.checksum, *packets[:3], rows, checked)
-                wrong |= self._trusted(framing, packets, checked) & (checked < 0)
+                wrong = wrong | self._trusted(framing, packets, checked) & (checked < 0)
         return wrong
 
     def _trusted(self, kind: Framing | None, packets: Packets, checked: np.ndarray) -> np.ndarray:
@@ -107,30 +107,32 @@ class Sorter:
             counts, sums = (np.bincount(packets.flow, n, flows) for n in (abs(checked), checked))
             for flow in np.flatnonzero(counts).tolist():
                 verdicts.setdefault(flow, (sums[flow] if counts[flow] >= FEW else sums.sum()) >= 0)
-        return np.array([verdicts.get(flow, False) for flow in range(flows)], bool)[packets.flow]
+        return np.take([verdicts.get(flow, False) for flow in range(flows or 1)], packets.flow)
 
     def _by_framing(
-        self, packets: Packets, wanted: np.ndarray, skipped: Counter[str]
+        self, packets: Packets, corrupt: np.ndarray, skipped: Counter[str]
     ) -> Iterator[tuple[Framing, np.ndarray]]:
         known, only, flows = self.sources.framings, self.sources.only, packets.flows
         chosen = [not only or matches(flow, only) for flow in flows]
         new = np.array([ok and flow not in known for ok, flow in zip(chosen, flows, strict=True)])
-        if new.any() and len(rows := np.flatnonzero(wanted & new[packets.flow])):
+        if new.any() and len(rows := np.flatnonzero(~corrupt & new[packets.flow])):
             self.sources.recognise(packets, rows)
         kinds = [
             known.get(f, UNKNOWN) if ok else UNSELECTED for ok, f in zip(chosen, flows, strict=True)
         ]
         for kind in dict.fromkeys(kinds):
             ours = np.array([each is kind for each in kinds])
-            rows = np.flatnonzero(wanted if ours.all() else wanted & ours[packets.flow])
+            rows = packets.every_row
+            if corrupt.any() or not ours.all():
+                rows = np.flatnonzero(~corrupt & ours[packets.flow])
             if isinstance(kind, str):
                 skipped[kind] += len(rows)
             elif len(rows):
                 yield kind, rows
 
-    def sort(self, packets: Packets, wanted: np.ndarray) -> Iterator[tuple[Framing, Headers]]:
-        """The wanted packets' headers. Each `sender` is a source's number, or MALFORMED."""
-        for framing, rows in self._by_framing(packets, wanted, self.skipped):
+    def sort(self, packets: Packets, corrupt: np.ndarray) -> Iterator[tuple[Framing, Headers]]:
+        """The other packets' headers. Each `sender` is a source's number, or MALFORMED."""
+        for framing, rows in self._by_framing(packets, corrupt, self.skipped):
             if framing not in self.senders:
                 senders = Senders(Keys.empty(MAX_SOURCES, 3), np.zeros(MAX_SOURCES, np.int64))
                 self.senders[framing] = senders, np.full(MAX_SOURCES + 2, MALFORMED, np.int16)
@@ -146,7 +148,7 @@ class Sorter:
                 asks = unicast & (found.sender == BARE)
                 self.skipped[REQUEST] += int(asks.sum())
                 found = Headers(*(column[~asks] for column in found))
-            yield framing, found._replace(sender=numbers[found.sender])
+            yield framing, found._replace(sender=numbers.take(found.sender))
 
 
 @kernel

@@ -30,7 +30,7 @@ LOW = 4096  # a fall to a number below this, or below half of the last, may be a
 JUMP = 1024  # so may a jump of one part in this many, if the restart itself was lost
 OPENING = 2  # packets of each span give landmarks, whatever their numbers
 PER_DOUBLING = 8  # landmarks, at least, as a file's packets or a numbering's numbers double
-TICK_NS = SECOND_NS // 2  # and one for each file in about this long, to follow its clock by
+TICK_NS = SECOND_NS / 2  # and one for each file in about this long, to follow its clock by
 SYSTEM_EVENT = ord("S"), 12  # TotalView's type and length. Every channel sends these alike
 # Of each source: the row of its open span, plus 1; the time before which that must end; its latest
 # time; and its last landmark's number and receive time.
@@ -107,8 +107,8 @@ def _is_landmark(state: Any, first: int, last: int, recv: int, counts: Any) -> b
     About one number in `rarity` is as round, so asking for more of it thins the landmarks out.
     """
     rarity, numbers = max(first - 1, 0) ^ last, abs(last - state["mark"]) + 1
-    ticks = abs(recv - state["mark_recv"]) / (TICK_NS * counts["sources"])
-    return bool(rarity * PER_DOUBLING >= min(counts["packets"], first) or rarity * ticks >= numbers)
+    due = float(rarity) * abs(recv - state["mark_recv"]) >= numbers * TICK_NS * counts["sources"]
+    return bool(rarity * PER_DOUBLING >= min(counts["packets"], first) or due)
 
 
 @inline
@@ -119,9 +119,9 @@ def _mark(tally: _Tally, row: int, number: int, span: int) -> None:
 
 
 @kernel
-def _follow(h: Headers, at: np.ndarray, recv: np.ndarray, doubts: Doubts, tally: _Tally) -> None:
+def _follow(h: Headers, p: tuple, doubts: Doubts, tally: _Tally) -> None:
     """Extend each source's spans over a batch, and list its landmarks."""
-    counts = tally.counts[0]
+    (offset, start, recv), counts = p, tally.counts[0]
     for k in range(len(h.row)):
         state, role, row = tally.followed[index(max(h.sender[k], 0))], h.role[k], index(h.row[k])
         if h.sender[k] < 0 or (state["span"] and role & IDLE):
@@ -132,17 +132,18 @@ def _follow(h: Headers, at: np.ndarray, recv: np.ndarray, doubts: Doubts, tally:
         if broken or not _continues(span, state["until_ns"], first, time_ns):
             span = tally.spans[counts["spans"]]
             _open(span, state, doubts, first, time_ns)
-            span["source"], span["at"] = h.sender[k], at[row]
+            span["source"], span["at"] = h.sender[k], offset + start[row]
             span["role"], span["empty"] = role, not count
             counts["sources"] += not state["span"]
             state["span"] = counts["spans"] = counts["spans"] + 1
-        _extend(span, first, count, time_ns, recv[row], at[row])
+        _extend(span, first, count, time_ns, recv[row], offset + start[row])
         state["latest_ns"] = max(state["latest_ns"], time_ns * (time_ns != NO_TIME))
         counts["packets"], number = counts["packets"] + 1, first + count - 1
         if not count or role & CONTROL:
             continue
-        for n in range(_after(doubts.numbers, first - 1), _after(doubts.numbers, number)):
-            _mark(tally, k, doubts.numbers[n], state["span"] - 1)
+        if len(doubts.numbers):
+            for n in range(_after(doubts.numbers, first - 1), _after(doubts.numbers, number)):
+                _mark(tally, k, doubts.numbers[n], state["span"] - 1)
         if span["packets"] <= OPENING or _is_landmark(state, first, number, recv[row], counts):
             while number & (number - 1) >= max(first, 1):  # clear low bits, to reach the roundest
                 number &= number - 1
@@ -194,7 +195,7 @@ class Notes:
                 self.cut.update(packets.cut)
                 self.corrupt.update(packets.flows[n] for n in packets.flow[wrong].tolist())
                 self.corrupt_at += (packets.offset + packets.start[wrong]).tolist()
-                for framing, found in self.sorter.sort(packets, ~wrong):
+                for framing, found in self.sorter.sort(packets, wrong):
                     sound += int(np.count_nonzero(found.sender >= 0))
                     yield framing, packets, found
                 self.clean &= sound == len(packets.start)
@@ -228,7 +229,7 @@ class Survey:
                 spans[:used] = old[:used]
             room = len(h.row) + (h.count[h.sender >= 0].sum() if len(self.doubts.numbers) else 0)
             tally, counts["marks"] = _Tally(followed, spans, scratch(room, 3), counts), 0
-            _follow(h, packets.offset + packets.start, packets.recv, self.doubts, tally)
+            _follow(h, (packets.offset, packets.start, packets.recv), self.doubts, tally)
             marks.append(_landmarks(framing, packets, h, tally.marks[: counts[0]["marks"]]))
         spans, marked = spans[: counts[0]["spans"]].copy(), np.concatenate(marks)
         spans["file"] = marked["file"] = number

@@ -286,7 +286,7 @@ def blank(w: Walk, data: np.ndarray, room: int) -> Copies:
 def split(framing: Framing, packets: Packets, rows: np.ndarray | None = None) -> Iterator[Split]:
     """Take apart the given rows of a batch (by default, all). One turn is nearly always enough."""
     w = walk(framing)
-    rows = np.arange(len(packets.start), dtype=np.int64) if rows is None else rows
+    rows = packets.every_row if rows is None else rows
     while len(rows):
         share = len(packets.data) * len(rows) // len(packets.start)
         room = len(rows) + share // SHORT_MESSAGE + 2048 + int(packets.size[rows[0]])

@@ -6,6 +6,7 @@ A batch is one chunk of a file and a table of where its packets lie. Nothing is 
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -49,6 +50,10 @@ class Packets(NamedTuple):
     preambles: Sequence[tuple[int, bytes]] = ()  # the file's headers, as from each offset in it
     cut: Mapping[int, int] = {}  # UDP packets that the snap length cut short, by port
 
+    @property
+    def every_row(self) -> np.ndarray:
+        return _counting(len(self.start).bit_length())[: len(self.start)]
+
     def preamble(self, offset: int) -> bytes:
         """The headers that a reader must see before a record at this offset in the file."""
         return next((headers for at, headers in reversed(self.preambles) if at <= offset), b"")
@@ -61,6 +66,11 @@ class Packets(NamedTuple):
 
     def payload(self, row: int) -> bytes:
         return self.data[self.start[row] : self.start[row] + self.size[row]].tobytes()
+
+
+@cache
+def _counting(bits: int) -> np.ndarray:
+    return np.arange(1 << bits, dtype=np.int64)
 
 
 class Chunks:
