@@ -47,3 +47,4 @@ def test_the_command_has_a_version_and_whole_help():
 def test_the_readme_gives_the_books_one_answer():
     readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
     assert all(f"| {' | '.join(row)} |" in readme for row in headline.table().rows)
+    assert headline.answer() in " ".join(readme.split())
