@@ -130,9 +130,9 @@ def test_both_lines_and_their_records_are_smaller_than_delta_columns(seed):
 
 
 def test_a_thin_stock_of_another_year_takes_half_of_delta_columns(shared):
-    import archive as benchmark
+    from sizes.archives import as_itch
 
-    file = benchmark.as_itch(next(shared.rglob("arl-*-orders.csv")))
+    file = as_itch(next(shared.rglob("arl-*-orders.csv")))
     assert size(file) <= 0.5 * delta_zlib6(tc.normalise(file))
 
 

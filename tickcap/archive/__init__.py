@@ -1,8 +1,8 @@
 """The lossless archive: raw captures, bit for bit, in fewer bytes than a normalised layout.
 
-`cutting` divides files into blocks by time, and `plan` divides a block into rows, whose fields
+`cutting` divides files into blocks by time, and `outline` divides a block into rows, whose fields
 `shapes` locates. `packets`, `orders` and `quotes` predict those fields with the operations of
-`tape`, the same code in both directions. `block` hands what is left to pcodec and zstd, and
+`coder`, the same code in both directions. `block` hands what is left to pcodec and zstd, and
 `container` frames and indexes the result. docs/archive.md describes the format.
 """
 

@@ -10,19 +10,18 @@ from contextlib import suppress
 import numpy as np
 import zstandard
 
-from tickcap.archive import chunks
+from tickcap.archive import chunks, quotes
+from tickcap.archive.coder import FAMILIES, NUMBERS, NUMBERS_2, SHAPE, SHAPE_1, SLACK, Coder, table
 from tickcap.archive.container import MAX_BYTES, VERSION
+from tickcap.archive.outline import MAX_ROWS, MAX_SHAPES, SERIES, outline
 from tickcap.archive.packets import remember, transcribe
-from tickcap.archive.plan import MAX_ROWS, MAX_SHAPES, SERIES, plan
-from tickcap.archive.quotes import DIRECTORY
-from tickcap.archive.shapes import Dialect, Excerpt
-from tickcap.archive.tape import FAMILIES, NUMBERS, NUMBERS_2, SHAPE, SHAPE_1, SLACK, Tape, table
+from tickcap.archive.shapes import Excerpt
 from tickcap.errors import TickcapError
 from tickcap.support.grouping import scatter
 
 PLAIN, MODELLED_1, MODELLED = b"Z", b"M", b"N"
 COLUMNS_1, COLUMNS = 67, FAMILIES[-1][1].stop
-MAX_VALUES = 26  # that one row can put on the tape
+MAX_VALUES = 26  # that one row can write to the columns
 _START = struct.Struct("<cIHHII")  # method, records, shapes, chunks, bytes of tables and of residue
 _VERSIONS = {MODELLED_1: (1, COLUMNS_1, SHAPE_1), MODELLED: (2, COLUMNS, SHAPE)}
 _NOT_FIELDS = [SHAPE.fields[name][1] // 8 for name in NUMBERS + NUMBERS_2]  # type: ignore[index]
@@ -30,7 +29,11 @@ _NONE = np.empty(0, np.uint8), np.empty(0, np.int32), table(0, "values choices")
 
 
 def _deflate(data: np.ndarray) -> bytes:
-    """zstd, trying harder where that is quick or where there is much left to gain."""
+    """zstd, trying harder where that is quick or where there is much left to gain.
+
+    Level 19 is quick only on a few kilobytes. A large residue that level 6 shrinks 200 times is
+    already a small part of its block.
+    """
     if len(data) > 1 << 20 and len(quick := zstandard.compress(data.data, 6)) < len(data) // 200:
         return quick
     return zstandard.compress(data.data, 9 if len(data) > 1 << 14 else 19)
@@ -49,16 +52,16 @@ def _places(shapes: np.ndarray) -> np.ndarray:
     return np.cumsum(sizes) - sizes
 
 
-def model(data: np.ndarray, pieces: list[Excerpt], feeds: list[Dialect]) -> list[tuple[str, bytes]]:
+def model(data: np.ndarray, pieces: list[Excerpt], feeds: np.ndarray) -> list[tuple[str, bytes]]:
     """A modelled block in labelled sections. `data` ends in SLACK spare bytes."""
-    shapes, script, records, series, chosen = plan(data, pieces, feeds)
+    shapes, script, records, series, chosen = outline(data, pieces, feeds)
     room = MAX_VALUES * shapes["rows"].sum()
     residue = np.empty(shapes["width"] @ shapes["rows"] + SLACK, np.uint8)
     counts, done = np.zeros(COLUMNS, np.int64), table(1, "values choices")
     written, columns = np.empty(room, np.int64), np.empty(room, np.uint8)
     rows = (data, residue, residue, _places(shapes))
-    tape = Tape(False, VERSION, *rows, written, counts, columns, script, done)
-    transcribe(tape, remember(shapes, records, series, chosen))
+    coder = Coder(False, VERSION, *rows, written, counts, columns, script, done)
+    transcribe(coder, remember(shapes, records), quotes.remember(shapes, series, chosen))
     values = np.empty(counts.sum(), np.int64)
     scatter(written, columns[: len(values)], np.cumsum(counts) - counts, values)
 
@@ -95,10 +98,10 @@ def _unmodel(body: memoryview, size: int) -> np.ndarray:
     residue = _inflate(body[at : at + rest_size], shapes["width"] @ shapes["rows"], SLACK)
     values = chunks.decompress(body[at + rest_size :], directory)
 
-    data, ends = np.empty(size + SLACK, np.uint8), np.cumsum(counts)
-    tape = Tape(True, version, data, residue, data, _places(shapes), values, ends - counts, *_NONE)
-    memory = remember(shapes, records, table(counts[DIRECTORY], SERIES), tape.script)
-    if transcribe(tape, memory) != size or (tape.cursors != ends).any():
+    data, ends, places = np.empty(size + SLACK, np.uint8), np.cumsum(counts), _places(shapes)
+    coder = Coder(True, version, data, residue, data, places, values, ends - counts, *_NONE)
+    quoted = quotes.remember(shapes, table(counts[quotes.DIRECTORY], SERIES), coder.script)
+    if transcribe(coder, remember(shapes, records), quoted) != size or any(coder.cursors != ends):
         raise ValueError("its columns and rows disagree")
     return data[:size]
 
@@ -114,7 +117,11 @@ def decode(body: bytes, size: int) -> np.ndarray:
 
 
 def _zstd_might_win(text: bytes, modelled: int) -> bool:
-    """Judge by a sample, and by a search for long repeats, which a sample would miss."""
+    """Judge by a sample, and by a search for long repeats, which a sample would miss.
+
+    The sample is four stretches, which zstd packs worse than it would the whole: hence the margin
+    of 0.7. A repeat is 512 bytes that come again within 4 MiB, the window of level 9.
+    """
     size = min(1 << 14, len(text) // 4 + 1)
     sample = b"".join(text[at : at + size] for at in range(0, len(text), len(text) // 4 + 1))
     if modelled > 0.7 * len(zstandard.compress(sample, 9)) * len(text) / len(sample):
@@ -123,7 +130,7 @@ def _zstd_might_win(text: bytes, modelled: int) -> bool:
     return any(text.find(text[at : at + 512], max(at - (1 << 22), 0), at) >= 0 for at in places)
 
 
-def encode(data: np.ndarray, pieces: list[Excerpt], feeds: list[Dialect]) -> bytes:
+def encode(data: np.ndarray, pieces: list[Excerpt], feeds: np.ndarray) -> bytes:
     """The smaller form of a block that comes back exactly. `data` ends in SLACK spare bytes."""
     text, bodies = data[:-SLACK].tobytes(), []
 

@@ -1,4 +1,4 @@
-"""The tape's columns as bytes. pcodec does the work, a *chunk* of values at a time.
+"""The coder's columns as bytes. pcodec does the work, a *chunk* of values at a time.
 
 Each chunk opens with a table of its odds, which in a small block is a real cost. Two things cut it:
 a family's columns may share a chunk, and wide numbers may be *rounded*, so that the table is of
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from pcodec import ChunkConfig, DeltaSpec, ModeSpec, PagingSpec, wrapped
 
-from tickcap.archive.tape import FAMILIES, bits
+from tickcap.archive.coder import FAMILIES, bits
 from tickcap.support.jit import get_word, index, kernel, put_word
 
 FEW = 1 << 13  # values in some columns, below which one table for all of them may be cheaper
@@ -69,6 +69,7 @@ def _chunk(values: np.ndarray, topic: str, small: bool) -> Chunk:
     )
     coder = wrapped.FileCompressor().chunk_compressor(values.astype(_DTYPES[kind]), config)
     chunk = Chunk(len(values), kind, coder.write_meta() + coder.write_page(0))
+    # A table costs little in a long chunk, one byte has no noise, and the low bits must fit a word.
     if small and len(values) < 1 << 15 and 1 << 8 <= max(high, -low) < 1 << 58:
         sizes, noise = values.copy(), np.zeros(8 * len(values) + 8, np.uint8)
         noise = noise[: _round(sizes, noise)]
@@ -79,7 +80,10 @@ def _chunk(values: np.ndarray, topic: str, small: bool) -> Chunk:
 
 
 def _cheapest(values: np.ndarray, edges: list[int], topic: str, small: bool) -> list[Chunk]:
-    """A family's columns, between `edges`, as chunks. Short ones share where that pays."""
+    """A family's columns, between `edges`, as chunks. Short ones share where that pays.
+
+    It tries runs of up to three columns, and the whole family. A chunk's entry costs four bytes.
+    """
     best: list[list[Chunk]] = [[]]  # for the first so many columns
     for stop in range(1, len(edges)):
         starts = {stop - 1, max(stop - 2, 0), max(stop - 3, 0)} if small else {stop - 1}

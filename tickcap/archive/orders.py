@@ -4,7 +4,8 @@ A time follows the last one. An instrument is probably a busy one. A new order t
 reference and a price near the best on its side, and a cancel names one of the newest live orders.
 The lists of orders here are guesses and not a book: they forget, and never object to a message.
 
-Every prediction here is part of the archive's format: changing one needs a new version.
+Every prediction here is part of the archive's format: changing one needs a new version. Its shifts
+and limits were tuned on real order flow, and a wrong one would cost bytes but never data.
 """
 
 from math import gcd
@@ -12,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tickcap.archive.tape import (
+from tickcap.archive.coder import (
     MIX,
-    Tape,
+    Coder,
     bits,
     clip,
     code,
@@ -31,7 +32,7 @@ from tickcap.support.jit import copy, inline
 
 OTHER, ADD, DELETE, CANCEL, EXECUTE, REPLACE, TRADE, QUOTE = range(8)  # a message's action
 CENT, DOLLAR = 100, 10_000  # below a dollar, prices may be finer than a cent
-JUST_NOW_NS = 1024
+JUST_NOW_NS = 1024  # after so short a gap, two messages probably have one cause
 DEPTH = 4096  # of an instrument's list of live orders; when it fills, the older half is forgotten
 
 KIND = family("kind", 0, 4)  # a message's shape, by the action before it
@@ -77,13 +78,13 @@ def remember(rows: int) -> Orders:
 
 
 @inline
-def _instrument(tape: Tape, memory: Orders, row: int, field: int) -> Any:
+def _instrument(coder: Coder, memory: Orders, row: int, field: int) -> Any:
     """Name an instrument by its rung on the ladder: 1 is the top, 0 new, -1 the same as before."""
-    state, locate = memory.state[0], peek(tape.rows, row, field) & 0xFFFF
+    state, locate = memory.state[0], peek(coder.rows, row, field) & 0xFFFF
     column = RUNG + 2 * (memory.books[state.locate].rung == 1) + (state.gap < JUST_NOW_NS)
-    rung = code(tape, column, -1 if locate == state.locate else memory.books[locate].rung)
+    rung = code(coder, column, -1 if locate == state.locate else memory.books[locate].rung)
     if rung == 0 and state.instruments < len(memory.ladder):
-        state.locate = (state.locate + code(tape, LOCATE, locate - state.locate)) & 0xFFFF
+        state.locate = (state.locate + code(coder, LOCATE, locate - state.locate)) & 0xFFFF
         memory.ladder[state.instruments] = state.locate
         memory.books[state.locate].rung = state.instruments = state.instruments + 1
     elif 0 < rung <= state.instruments:  # each use climbs an eighth of the way to the top
@@ -91,12 +92,13 @@ def _instrument(tape: Tape, memory: Orders, row: int, field: int) -> Any:
         state.locate, other = memory.ladder[rung - 1], memory.ladder[higher - 1]
         memory.ladder[rung - 1], memory.books[other].rung = other, rung
         memory.ladder[higher - 1], memory.books[state.locate].rung = state.locate, higher
-    flip(tape, row, field, state.locate)
+    flip(coder, row, field, state.locate)
     return memory.books[state.locate]
 
 
 @inline
 def _bucket(ref: int) -> int:
+    """A place in `by_ref`, where a later order simply displaces an earlier one."""
     return (ref * MIX >> 46) & ((1 << 18) - 1)
 
 
@@ -112,25 +114,25 @@ def _rank(memory: Orders, book: Any, ref: int) -> int:
 
 
 @inline
-def _named_order(tape: Tape, memory: Orders, book: Any, row: int, field: int, column: int) -> int:
+def _named_order(coder: Coder, memory: Orders, book: Any, row: int, field: int, column: int) -> int:
     """Replace a reference by its rank, and return that. An order never seen is spelt out."""
     state, rank = memory.state[0], 0
-    if not tape.unpacking:
-        ref = peek(tape.rows, row, field)
+    if not coder.unpacking:
+        ref = peek(coder.rows, row, field)
         rank = _rank(memory, book, ref)
         if not rank and abs(ref - state.old_ref) < abs(ref - book.ref):
             rank = -1
-    rank = code(tape, column, rank)
+    rank = code(coder, column, rank)
     if 0 < rank <= book.count:
-        flip(tape, row, field, memory.orders[memory.live[book.first + book.count - rank]].ref)
+        flip(coder, row, field, memory.orders[memory.live[book.first + book.count - rank]].ref)
         return rank
     nearer = state.old_ref if rank else book.ref
-    state.old_ref = predict(tape, row, field, OLD + (rank < 0), nearer)
+    state.old_ref = predict(coder, row, field, OLD + (rank < 0), nearer)
     return 0
 
 
 @inline
-def _remember(tape: Tape, memory: Orders, book: Any, ref: int, price: int) -> None:
+def _remember(coder: Coder, memory: Orders, book: Any, ref: int, price: int) -> None:
     """Put a new order at the end of its book's list."""
     state = memory.state[0]
     if book.count == book.room:  # move the list to twice the room, or forget half of it
@@ -143,13 +145,13 @@ def _remember(tape: Tape, memory: Orders, book: Any, ref: int, price: int) -> No
     order = memory.orders[state.orders]
     order.ref, order.price, order.qty, order.sells = ref, price, book.qty, book.sells
     memory.live[book.first + book.count] = state.orders
-    if not tape.unpacking:
+    if not coder.unpacking:
         memory.by_ref[_bucket(ref)] = state.orders
     book.count, state.orders = book.count + 1, state.orders + 1
 
 
 @inline
-def _new_ref(tape: Tape, memory: Orders, book: Any, row: int, field: int) -> int:
+def _new_ref(coder: Coder, memory: Orders, book: Any, row: int, field: int) -> int:
     """A reference follows the newest, skipping those of instruments that are not in the file.
 
     Nasdaq has counted in four lanes, with each instrument in one; `in_lane` notices if it does.
@@ -161,12 +163,12 @@ def _new_ref(tape: Tape, memory: Orders, book: Any, row: int, field: int) -> int
     due: Any = np.uint64(wait * lane.skipped) // np.uint64(lane.waited + 1)
     column = NEW + (min(bits(due) // 2, 8) if book.ref else 9)
     guess = step = 0
-    if tape.version > 1:
+    if coder.version > 1:
         step = 4 if laned else 1
         if book.ref and due >= 1 << 11 and wait >= 1 << 24:  # many skips are near their mean
             guess = int(np.int64(due)) * 3 // 4
-    ref = lane.ref + in_steps(tape, column, peek(tape.rows, row, field) - lane.ref, guess, step)
-    flip(tape, row, field, ref)
+    ref = lane.ref + in_steps(coder, column, peek(coder.rows, row, field) - lane.ref, guess, step)
+    flip(coder, row, field, ref)
 
     if book.ref:  # learn whether there are lanes, and at what rate references are skipped
         state.in_lane = state.in_lane // 2 if (ref ^ book.ref) & 3 else min(state.in_lane + 1, 64)
@@ -178,18 +180,18 @@ def _new_ref(tape: Tape, memory: Orders, book: Any, row: int, field: int) -> int
 
 
 @inline
-def _price(tape: Tape, book: Any, row: int, field: int, column: int, old: int) -> int:
+def _price(coder: Coder, book: Any, row: int, field: int, column: int, old: int) -> int:
     """How far behind the best price, which leaps to a better order and drifts towards a worse."""
     best, sign = (book.ask, 1) if book.sells else (book.bid, -1)
     known = old or best or book.ask or book.bid
     guess = known - known % max(book.tick, CENT) if known >= DOLLAR else known
-    step = book.step if tape.version > 1 else 0
+    step = book.step if coder.version > 1 else 0
     if step and column == TRADE_PRICE:  # it may be at the middle of the spread
         step = gcd(step, CENT // 2)
     if not known:
         column = FIRST_PRICE
-    price = sign * in_steps(tape, column, sign * peek(tape.rows, row, field), sign * guess, step)
-    flip(tape, row, field, price)
+    price = sign * in_steps(coder, column, sign * peek(coder.rows, row, field), sign * guess, step)
+    flip(coder, row, field, price)
 
     if column != TRADE_PRICE and (step != CENT or price % CENT):
         book.step = gcd(book.step or CENT, price)
@@ -203,16 +205,16 @@ def _price(tape: Tape, book: Any, row: int, field: int, column: int, old: int) -
 
 
 @inline
-def _take(tape: Tape, memory: Orders, book: Any, shape: Any, row: int) -> int:
+def _take(coder: Coder, memory: Orders, book: Any, shape: Any, row: int) -> int:
     """A message that names an order, and takes some or all of it. Returns the order's price."""
     action, end = shape.action, book.first + book.count
-    rank = _named_order(tape, memory, book, row, shape.ref, LIVE + max(action - CANCEL, 0))
+    rank = _named_order(coder, memory, book, row, shape.ref, LIVE + max(action - CANCEL, 0))
     order = memory.orders[memory.live[end - rank] if rank else -1]
     if not rank:  # the last row is spare
         order.price, order.qty, order.sells = 0, book.qty, book.sells
     book.qty, book.sells = order.qty, order.sells
     if shape.qty:
-        book.qty = recognise(tape, row, shape.qty, SHARES + 3, order.qty)
+        book.qty = recognise(coder, row, shape.qty, SHARES + 3, order.qty)
     order.qty -= book.qty  # a delete states no shares, and so takes them all
     if rank and (order.qty <= 0 or action == REPLACE):
         copy(memory.live, end - rank, memory.live, end - rank + 1, rank - 1)
@@ -221,34 +223,34 @@ def _take(tape: Tape, memory: Orders, book: Any, shape: Any, row: int) -> int:
 
 
 @inline
-def message(tape: Tape, memory: Orders, shape: Any, row: int) -> None:
+def message(coder: Coder, memory: Orders, shape: Any, row: int) -> None:
     """One message of an order feed. A step is skipped where its shape lacks the fields."""
     state, action = memory.state[0], shape.action
     if shape.time:  # gaps come in spells, and the fills of one order share a time
         sweep = action == state.action == EXECUTE
         column = TIME + (7 if sweep else clip(state.pace // 48, 2, 8) - 2)
-        state.gap = predict(tape, row, shape.time, column, state.clock) - state.clock
+        state.gap = predict(coder, row, shape.time, column, state.clock) - state.clock
         state.clock += state.gap
         state.pace = (5 * state.pace + 48 * bits(state.gap)) >> 3  # 16 times the recent bits
     state.action = action
     if not shape.locate:
         return
-    book = _instrument(tape, memory, row, shape.locate)
+    book = _instrument(coder, memory, row, shape.locate)
     if shape.stock:
-        book.stock = expect(tape, row, shape.stock, book.stock)
+        book.stock = expect(coder, row, shape.stock, book.stock)
     if shape.match:
-        state.match = predict(tape, row, shape.match, MATCH, state.match)
+        state.match = predict(coder, row, shape.match, MATCH, state.match)
         column, guess = (TRACKING + 1, 0) if state.gap else (TRACKING, state.tracking)
-        state.tracking = predict(tape, row, shape.tracking, column, guess)
-    old = _take(tape, memory, book, shape, row) if DELETE <= action <= REPLACE else 0
+        state.tracking = predict(coder, row, shape.tracking, column, guess)
+    old = _take(coder, memory, book, shape, row) if DELETE <= action <= REPLACE else 0
     if action in (ADD, TRADE):
         column = SIDE + 2 * book.sells + (state.gap < JUST_NOW_NS)
-        book.sells = predict(tape, row, shape.side, column, 0) == ord("S")
+        book.sells = predict(coder, row, shape.side, column, 0) == ord("S")
         column = SHARES + (2 if action == TRADE else book.qty != 100)
-        book.qty = recognise(tape, row, shape.qty, column, book.qty)
+        book.qty = recognise(coder, row, shape.qty, column, book.qty)
     if action in (ADD, TRADE, REPLACE):
         column = PRICE + (3 if old else 2 if action == TRADE else book.qty != 100)
-        price = _price(tape, book, row, shape.price, column, old)
+        price = _price(coder, book, row, shape.price, column, old)
         if action != TRADE:
-            ref = _new_ref(tape, memory, book, row, shape.new_ref or shape.ref)
-            _remember(tape, memory, book, ref, price)
+            ref = _new_ref(coder, memory, book, row, shape.new_ref or shape.ref)
+            _remember(coder, memory, book, ref, price)

@@ -4,7 +4,8 @@ A record is a head (capture, link, IP and UDP headers), a payload and a tail. A 
 new, and then a feed's header and messages, or a copy of one that another line carried. Its number,
 lengths and checksums can be worked out, which leaves the time at which it arrived.
 
-Every prediction here is part of the archive's format: changing one needs a new version.
+Every prediction here is part of the archive's format: changing one needs a new version. Its shifts
+and limits were tuned on captures, and a wrong one would cost bytes but never data.
 """
 
 import zlib
@@ -12,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tickcap.archive import orders, quotes
-from tickcap.archive.orders import KIND, QUOTE, Orders, message
-from tickcap.archive.quotes import FORM, Quotes, directory, quote
-from tickcap.archive.tape import (
+from tickcap.archive import orders
+from tickcap.archive.coder import (
     SLACK,
-    Tape,
+    Coder,
+    choice,
     code,
     exchange,
     expect,
@@ -28,12 +28,13 @@ from tickcap.archive.tape import (
     move,
     offset_of,
     peek,
-    planned,
     predict,
     size_of,
     table,
     unless_guessed,
 )
+from tickcap.archive.orders import KIND, QUOTE, Orders, message
+from tickcap.archive.quotes import FORM, Quotes, directory, quote
 from tickcap.support.jit import copy, get_word, inline, kernel
 from tickcap.wire.copies import byte_sum
 from tickcap.wire.dates import SECOND_NS
@@ -63,39 +64,34 @@ _CRC = np.array(  # what each byte adds to a CRC-32 when 0 to 7 more follow it
 
 
 class Memory(NamedTuple):
-    """All that the model knows of a block so far."""
+    """All that the model knows of a block so far, but for its quotes."""
 
     shapes: np.ndarray  # each counts down its rows
     lines: np.ndarray  # for each shape of head
     payloads: np.ndarray  # for each distinct one
     orders: Orders
-    quotes: Quotes
 
 
-def remember(shapes: np.ndarray, records: int, series: np.ndarray, chosen: np.ndarray) -> Memory:
-    line = "seq recv floor skew partner ip_id near far outer_id stamp counter ticker"
-    return Memory(
-        shapes.copy(),
-        table(len(shapes), line),
-        table(records, "start size next_seq sent recv line words"),
-        orders.remember(shapes["rows"].sum()),
-        quotes.remember(int(shapes["rows"] @ (shapes["strike"] > 0)), len(shapes), series, chosen),
-    )
+def remember(shapes: np.ndarray, records: int) -> Memory:
+    lines = "seq recv floor skew partner ip_id near far outer_id stamp counter ticker"
+    payloads = table(records, "start size next_seq sent recv line words")
+    known = orders.remember(shapes["rows"].sum())
+    return Memory(shapes.copy(), table(len(shapes), lines), payloads, known)
 
 
 @inline
-def _ticks(tape: Tape, shape: Any, row: int, column: int, guess: int) -> int:
+def _ticks(coder: Coder, shape: Any, row: int, column: int, guess: int) -> int:
     """Predict a time, which may be split into seconds and a fraction."""
-    ticks, scale = peek(tape.rows, row, shape.time), shape.scale or 1
-    ticks = ticks * scale + peek(tape.rows, row, shape.fraction)
-    ticks = in_steps(tape, column, ticks, guess, shape.grain)
-    flip(tape, row, shape.time, ticks // scale)
-    flip(tape, row, shape.fraction, ticks % scale)
+    ticks, scale = peek(coder.rows, row, shape.time), shape.scale or 1
+    ticks = ticks * scale + peek(coder.rows, row, shape.fraction)
+    ticks = in_steps(coder, column, ticks, guess, shape.grain)
+    flip(coder, row, shape.time, ticks // scale)
+    flip(coder, row, shape.fraction, ticks % scale)
     return ticks
 
 
 @inline
-def _arrival(tape: Tape, head: Any, row: int, line: Any, payload: Any, new: bool) -> None:
+def _arrival(coder: Coder, head: Any, row: int, line: Any, payload: Any, new: bool) -> None:
     """A packet comes the line's least delay after it was sent, but not before the one ahead.
 
     Where two lines share their delays, the first copy's arrival is the better guide. `near` and
@@ -107,7 +103,7 @@ def _arrival(tape: Tape, head: Any, row: int, line: Any, payload: Any, new: bool
         case = FIRST
     elif not new and line.near < line.far:
         case, guess = COPIED, near
-    recv = _ticks(tape, head, row, ARRIVAL + case, guess // head.tick_ns) * head.tick_ns
+    recv = _ticks(coder, head, row, ARRIVAL + case, guess // head.tick_ns) * head.tick_ns
     if new:
         payload.recv = recv
     else:
@@ -115,55 +111,55 @@ def _arrival(tape: Tape, head: Any, row: int, line: Any, payload: Any, new: bool
         line.far += min(abs(recv - far), 1 << 20) - (line.far >> 5)
         line.skew = recv - payload.recv
     delay = recv - payload.sent
-    stepped = tape.version > 1 and abs(delay - line.floor) > SECOND_NS // 2  # or one was absurd
+    stepped = coder.version > 1 and abs(delay - line.floor) > SECOND_NS // 2  # or one was absurd
     line.floor = delay if stepped or not line.recv else min(line.floor, delay)
     line.recv = recv
 
 
 @inline
-def _checksum(tape: Tape, row: int, field: int, total: int) -> None:
+def _checksum(coder: Coder, row: int, field: int, total: int) -> None:
     """Put 1 in place of an Internet checksum that is right. `total` includes the field itself."""
-    old = peek(tape.rows, row, field)
-    flip(tape, row, field, old ^ exchange(old, 0xFFFF - (total - old) % 0xFFFF, 1))
+    old = peek(coder.rows, row, field)
+    flip(coder, row, field, old ^ exchange(old, 0xFFFF - (total - old) % 0xFFFF, 1))
 
 
 @inline
-def _ipv4(tape: Tape, row: int, at: int, column: int, last_id: int) -> int:
+def _ipv4(coder: Coder, row: int, at: int, column: int, last_id: int) -> int:
     """An IPv4 header, at `row` in the rows and `at` in the data. Returns its identification."""
-    ip_id = last_id + code(tape, column, int(np.int16(peek(tape.rows, row, _ID) - last_id)))
-    flip(tape, row, _ID, ip_id)
-    _checksum(tape, row, _IP_SUM, word_sum(tape.data, at, at + 20))
+    ip_id = last_id + code(coder, column, int(np.int16(peek(coder.rows, row, _ID) - last_id)))
+    flip(coder, row, _ID, ip_id)
+    _checksum(coder, row, _IP_SUM, word_sum(coder.data, at, at + 20))
     return ip_id
 
 
 @inline
-def _internet(tape: Tape, head: Any, row: int, line: Any, at: int, payload: Any) -> None:
+def _internet(coder: Coder, head: Any, row: int, line: Any, at: int, payload: Any) -> None:
     """The IP header's identification and checksum, and the UDP checksum."""
     ip, udp = offset_of(head.ip), offset_of(head.udp)
     if head.ip:
-        line.ip_id = _ipv4(tape, row + ip, at + ip, IP_ID, line.ip_id)
+        line.ip_id = _ipv4(coder, row + ip, at + ip, IP_ID, line.ip_id)
     if not payload.words:  # which a copy then shares
-        payload.words = word_sum(tape.data, payload.start, payload.start + payload.size)
+        payload.words = word_sum(coder.data, payload.start, payload.start + payload.size)
     addresses = max(udp - (8 if head.ip else 32), 0)
     total = 17 + (head.width - udp + payload.size)  # the protocol and the length count too
-    total += word_sum(tape.data, at + addresses, at + head.width) + payload.words
-    _checksum(tape, row + udp, _UDP_SUM, total)
+    total += word_sum(coder.data, at + addresses, at + head.width) + payload.words
+    _checksum(coder, row + udp, _UDP_SUM, total)
 
 
 @inline
-def _switch(tape: Tape, head: Any, row: int, line: Any, at: int, end: int) -> None:
+def _switch(coder: Coder, head: Any, row: int, line: Any, at: int, end: int) -> None:
     """What a switch put around the frame: an ERSPAN tunnel, or its own time of arrival."""
     if head.outer_ip:
         outer = offset_of(head.outer_ip)
-        expect(tape, row + outer, _IP_LENGTH, end - at)
-        line.outer_id = _ipv4(tape, row + outer, at + outer, SWITCH, line.outer_id)
+        expect(coder, row + outer, _IP_LENGTH, end - at)
+        line.outer_id = _ipv4(coder, row + outer, at + outer, SWITCH, line.outer_id)
     if head.stamp:
         guess = (line.recv + line.stamp) % SECOND_NS
-        line.stamp = predict(tape, row, head.stamp, SWITCH + 1, guess) - line.recv
+        line.stamp = predict(coder, row, head.stamp, SWITCH + 1, guess) - line.recv
     if head.counter:
-        line.counter = predict(tape, row, head.counter, SWITCH + 2, line.counter)
+        line.counter = predict(coder, row, head.counter, SWITCH + 2, line.counter)
     if head.ticker:
-        line.ticker = predict(tape, row, head.ticker, SWITCH + 3, line.ticker)
+        line.ticker = predict(coder, row, head.ticker, SWITCH + 3, line.ticker)
 
 
 @inline
@@ -180,111 +176,112 @@ def _crc32(data: np.ndarray, at: int, end: int) -> int:
 
 
 @inline
-def _tail(tape: Tape, memory: Memory, head: Any, row: int, at: int, end: int) -> int:
+def _tail(coder: Coder, shapes: np.ndarray, head: Any, row: int, at: int, end: int) -> int:
     """What follows a payload: padding, Ethernet's FCS, a pcapng's length. Returns where it ends."""
-    number = code(tape, TAIL + (end - at - head.width) % 4, planned(tape))
-    tail_row, tail = move(tape, memory.shapes, number, end), memory.shapes[number]
-    expect(tape, row, head.whole, end + tail.width - at)
-    expect(tape, tail_row, tail.whole, end + tail.width - at)
+    number = code(coder, TAIL + (end - at - head.width) % 4, choice(coder))
+    tail_row, tail = move(coder, shapes, number, end), shapes[number]
+    expect(coder, row, head.whole, end + tail.width - at)
+    expect(coder, tail_row, tail.whole, end + tail.width - at)
     frame = at + offset_of(head.frame)
-    fcs = frame + peek(tape.data, at, head.lengths[0]) - 4
+    fcs = frame + peek(coder.data, at, head.lengths[0]) - 4
     if head.frame and end <= fcs <= end + tail.width - 4:
-        flip(tape, tail_row + fcs - end, _FCS, _crc32(tape.data, frame, fcs))
+        flip(coder, tail_row + fcs - end, _FCS, _crc32(coder.data, frame, fcs))
     return end + tail.width
 
 
 @inline
-def _payload(tape: Tape, memory: Memory, payload: Any, seq: int) -> None:
+def _payload(coder: Coder, memory: Memory, quotes: Quotes | None, payload: Any, seq: int) -> None:
     """A payload not seen before: its header, whose number should be `seq`, and its messages."""
     shapes, now = memory.shapes, memory.orders.state[0]
-    number = code(tape, HEADER, planned(tape))
-    header_row, header = move(tape, shapes, number, payload.start), shapes[number]
-    count, end, own_seq = code(tape, COUNT, planned(tape)), payload.start + header.width, 0
+    number = code(coder, HEADER, choice(coder))
+    header_row, header = move(coder, shapes, number, payload.start), shapes[number]
+    count, end, own_seq = code(coder, COUNT, choice(coder)), payload.start + header.width, 0
     if header.early:
-        now.clock = _ticks(tape, header, header_row, SENT + 1, now.clock)
+        now.clock = _ticks(coder, header, header_row, SENT + 1, now.clock)
     before, now.line = now.clock, payload.line
     for place in range(count):
         kind = now.kind if now.action == QUOTE else KIND + _KINDS[now.action & 7]
-        number = code(tape, kind, planned(tape))
-        row, shape = move(tape, shapes, number, end), shapes[number]
+        number = code(coder, kind, choice(coder))
+        row, shape = move(coder, shapes, number, end), shapes[number]
         if shape.seq:
-            own_seq = expect(tape, row, shape.seq, own_seq or seq) + 1
-        if shape.action == QUOTE:
+            own_seq = expect(coder, row, shape.seq, own_seq or seq) + 1
+        if quotes is not None and shape.action == QUOTE:
             now.place, now.action = place, QUOTE
             short = shape.bid != 0 and size_of(shape.bid) <= 2
             now.kind = FORM + 2 * (place + 1 == count) + (not short)
-            quote(tape, memory.quotes, now, shape, row)
+            quote(coder, quotes, now, shape, row)
         else:
-            message(tape, memory.orders, shape, row)
+            message(coder, memory.orders, shape, row)
         end += shape.width
     if header.even and (end - payload.start) & 1:
-        if end >= len(tape.data) - SLACK:
+        if end >= len(coder.data) - SLACK:
             raise ValueError("the rows overrun the block")
-        if tape.unpacking:
-            tape.data[end] = 0
+        if coder.unpacking:
+            coder.data[end] = 0
         end += 1
 
     payload.size, payload.sent = end - payload.start, now.clock
     if header.time and not header.early:
         timeless = now.clock == before
         guess = now.clock // header.tick_ns
-        payload.sent = _ticks(tape, header, header_row, SENT + timeless, guess) * header.tick_ns
+        payload.sent = _ticks(coder, header, header_row, SENT + timeless, guess) * header.tick_ns
         now.clock = payload.sent if timeless else now.clock
-    stated = expect(tape, header_row, header.count, 0 if header.lumped else count)
+    stated = expect(coder, header_row, header.count, 0 if header.lumped else count)
     if header.lumped:
         count = stated if header.count else 1
-    expect(tape, header_row, header.whole, payload.size)
-    payload.next_seq = own_seq or expect(tape, header_row, header.seq, seq) + count
+    expect(coder, header_row, header.whole, payload.size)
+    payload.next_seq = own_seq or expect(coder, header_row, header.seq, seq) + count
     if header.checksum:
         own = offset_of(header.checksum), size_of(header.checksum)
-        expect(tape, header_row, header.checksum, byte_sum(tape.data[payload.start : end], own))
+        expect(coder, header_row, header.checksum, byte_sum(coder.data[payload.start : end], own))
 
 
 @kernel
-def transcribe(tape: Tape, memory: Memory) -> int:
+def transcribe(coder: Coder, memory: Memory, quotes: Quotes | None) -> int:
     """Pack or unpack a block's records, one for each row of `payloads`. Returns their bytes."""
     shapes, lines, payloads = memory.shapes, memory.lines, memory.payloads
     at = known = copied = leader = 0
     new = True
-    directory(tape, memory.quotes)
+    if quotes is not None:
+        directory(coder, quotes)
     for _ in range(len(payloads)):
         # A hop of 0 is a new payload. A hop of 1 is a copy of the one after the last copied.
-        wanted = planned(tape)
+        wanted = choice(coder)
         hop = 0 if wanted == known else wanted - copied - (wanted <= copied)
-        hop = code(tape, HOP + 2 * new + (copied == known - 1), hop)
+        hop = code(coder, HOP + 2 * new + (copied == known - 1), hop)
         new, copied = hop == 0, copied + hop + (hop < 0)
         if not (new or 0 <= copied < known):
             raise ValueError("a copy has no original")
         payload = payloads[known if new else copied]
 
-        guess, number = leader if new else lines[payload.line].partner, planned(tape)
-        if tape.version > 1:
-            number = unless_guessed(tape, LINE + new, number, guess)
+        guess, number = leader if new else lines[payload.line].partner, choice(coder)
+        if coder.version > 1:
+            number = unless_guessed(coder, LINE + new, number, guess)
         else:
-            number = guess + code(tape, LINE + new, number - guess)
-        row = move(tape, shapes, number, at)
+            number = guess + code(coder, LINE + new, number - guess)
+        row = move(coder, shapes, number, at)
         head, line = shapes[number], lines[number]
         start = at + head.width
         if new:
             payload.start, payload.recv, payload.line = start, 0, number
             known, leader = known + 1, number
-            _payload(tape, memory, payload, line.seq)
+            _payload(coder, memory, quotes, payload, line.seq)
         else:
-            if start + payload.size > len(tape.data) - SLACK:
+            if start + payload.size > len(coder.data) - SLACK:
                 raise ValueError("the rows overrun the block")
-            if tape.unpacking:
-                copy(tape.data, start, tape.data, payload.start, payload.size)
+            if coder.unpacking:
+                copy(coder.data, start, coder.data, payload.start, payload.size)
             lines[payload.line].partner = number
         end, line.seq = start + payload.size, payload.next_seq
 
         if head.time:
-            _arrival(tape, head, row, line, payload, new)
+            _arrival(coder, head, row, line, payload, new)
         for length in head.lengths:
             if not length:
                 break
-            expect(tape, row, length, payload.size)
+            expect(coder, row, length, payload.size)
         if head.udp:
-            _internet(tape, head, row, line, at, payload)
-            _switch(tape, head, row, line, at, end)
-        at = _tail(tape, memory, head, row, at, end) if head.tails else end
+            _internet(coder, head, row, line, at, payload)
+            _switch(coder, head, row, line, at, end)
+        at = _tail(coder, shapes, head, row, at, end) if head.tails else end
     return at

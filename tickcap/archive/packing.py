@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from tickcap.archive import block, container, cutting
-from tickcap.archive.shapes import Dialect, Excerpt, feeds
-from tickcap.archive.tape import SLACK
+from tickcap.archive.coder import SLACK
+from tickcap.archive.shapes import Excerpt, feeds
 from tickcap.errors import TickcapError
 from tickcap.support.files import HIDDEN, drafting
 from tickcap.support.markup import Table
@@ -22,7 +22,6 @@ from tickcap.wire.framing import Framing
 from tickcap.wire.framing import named as framing_named
 from tickcap.wire.records import RECORD
 
-MAX_FILES = 4096
 Described = Framing | str | os.PathLike[str] | None  # a framing, its name or its TOML file
 
 
@@ -69,8 +68,8 @@ def _compressed(capture: Capture) -> bool:
 def _named(files: Files) -> dict[str, Capture]:
     """Files keep their names. If any share one, all keep the folders that tell them apart."""
     found = list(_found(files))
-    if not 0 < len(found) <= MAX_FILES:
-        raise TickcapError(f"an archive holds 1 to {MAX_FILES:,} files, not {len(found):,}")
+    if not found:
+        raise TickcapError("there are no files to pack")
     paths = [inside / (PurePath(c.name).stem if _compressed(c) else c.name) for inside, c in found]
     if len(set(paths)) < len(paths):
         folders = [os.path.dirname(os.path.abspath(capture.path)) for _, capture in found]
@@ -87,7 +86,7 @@ def _state(path: str) -> tuple[int, ...]:
     return (status.st_ino, status.st_size, status.st_mtime_ns) if status else ()
 
 
-def _feeds(framing: Described) -> list[Dialect]:
+def _feeds(framing: Described) -> np.ndarray:
     return feeds(framing_named(framing) if framing else None)
 
 
@@ -181,12 +180,12 @@ def explain(files: Files | np.ndarray, *, framing: Described = None) -> dict[str
     found = (
         _record_blocks(files) if isinstance(files, np.ndarray) else cutting.blocks(_named(files))
     )
-    sizes: Counter[str] = Counter()
+    sizes, known = Counter[str](), _feeds(framing)
     for data, pieces, *_ in found:
         try:
-            sections = block.model(data, pieces, _feeds(framing))
+            sections = block.model(data, pieces, known)
         except OverflowError:  # too many shapes for the model, so it all goes to zstd
-            sections = [("residue", block.encode(data, [], []))]
+            sections = [("residue", block.encode(data, [], known))]
         for name, section in sections:
             sizes[name] += len(section)
     return dict(sizes)

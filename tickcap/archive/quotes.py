@@ -6,16 +6,17 @@ and nothing else, so each side is set against that exchange's last quote in the 
 quote is set against another exchange's, or else against the neighbouring strikes.
 
 One model serves OPRA and MIAX Top of Market: a step is skipped where a shape lacks its fields.
-Every prediction here is part of the archive's format: changing one needs a new version.
+Every prediction here is part of the archive's format: changing one needs a new version. Its shifts
+and limits were tuned on real quotes, and a wrong one would cost bytes but never data.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tickcap.archive.tape import (
+from tickcap.archive.coder import (
     MIX,
-    Tape,
+    Coder,
     bits,
     clip,
     code,
@@ -32,6 +33,7 @@ from tickcap.archive.tape import (
     table,
     unless_guessed,
 )
+from tickcap.archive.orders import QUOTE
 from tickcap.support.jit import index, inline
 from tickcap.wire.dates import SECOND_NS
 
@@ -76,7 +78,11 @@ class Quotes(NamedTuple):
     chosen: np.ndarray  # each quote's place in the directory, which only packing knows
 
 
-def remember(quotes: int, lines: int, directory: np.ndarray, chosen: np.ndarray) -> Quotes:
+def remember(shapes: np.ndarray, directory: np.ndarray, chosen: np.ndarray) -> Quotes | None:
+    """None for a block with no quotes. Numba then leaves out this model: a third of its work."""
+    if QUOTE not in shapes["action"]:
+        return None
+    quotes = int(shapes["rows"] @ (shapes["strike"] > 0))
     series = table(len(directory) + 1, "root expiry strike nickels")  # the last row is spare
     for name in "root", "expiry", "strike":
         series[name][:-1] = directory[name]
@@ -87,36 +93,36 @@ def remember(quotes: int, lines: int, directory: np.ndarray, chosen: np.ndarray)
         table((len(series), 2), "price best_price best_qty best_by", np.int32),
         table((quotes + 2, 2), side, np.int32),
         np.zeros(2 << quotes.bit_length(), np.int32),
-        table((lines if quotes else 0, BURSTS + 1), "participant transaction reference series"),
+        table((len(shapes), BURSTS + 1), "participant transaction reference series"),
         table(256, "transaction style lag type"),
         chosen,
     )
 
 
 @inline
-def directory(tape: Tape, q: Quotes) -> None:
+def directory(coder: Coder, q: Quotes) -> None:
     """The block's series, each against the one before. Strikes mostly rise in equal steps."""
     root = expiry = strike = step = first = 0
     for series in q.series[:-1]:
-        series.root = root + code(tape, DIRECTORY, series.root - root)
-        series.expiry = expiry + code(tape, DIRECTORY + 1, series.expiry - expiry)
+        series.root = root + code(coder, DIRECTORY, series.root - root)
+        series.expiry = expiry + code(coder, DIRECTORY + 1, series.expiry - expiry)
         if series.root == root and series.expiry == expiry:
-            step = unless_guessed(tape, DIRECTORY + 3, series.strike - strike, step)
+            step = unless_guessed(coder, DIRECTORY + 3, series.strike - strike, step)
             series.strike = strike + step
         else:
-            series.strike = first = first + code(tape, DIRECTORY + 2, series.strike - first)
+            series.strike = first = first + code(coder, DIRECTORY + 2, series.strike - first)
         root, expiry, strike = series.root, series.expiry, series.strike
 
 
 @inline
-def _moment(tape: Tape, now: Any, shape: Any, row: int) -> None:
+def _moment(coder: Coder, now: Any, shape: Any, row: int) -> None:
     """Some messages give the second, and the others the nanoseconds within it."""
     if shape.time:
-        now.clock = predict(tape, row, shape.time, MOMENT + 5, now.clock // SECOND_NS) * SECOND_NS
+        now.clock = predict(coder, row, shape.time, MOMENT + 5, now.clock // SECOND_NS) * SECOND_NS
         return
     case = 2 + (now.gap > 0) + (now.gap > 1 << 11) if now.place else int(now.pace > 16)
     before = now.clock % SECOND_NS
-    now.gap = predict(tape, row, shape.fraction, MOMENT + case, before) - before
+    now.gap = predict(coder, row, shape.fraction, MOMENT + case, before) - before
     now.clock += now.gap
     now.pace = now.pace if now.place else bits(now.gap)
 
@@ -129,16 +135,16 @@ def _assign(burst: Any, other: Any) -> None:
 
 
 @inline
-def _burst(tape: Tape, q: Quotes, now: Any, shape: Any, row: int) -> None:
+def _burst(coder: Coder, q: Quotes, now: Any, shape: Any, row: int) -> None:
     """Bring this quote's burst to the front of its line's. A burst's quotes share a transaction."""
     last, bursts, rank = q.last[0], q.bursts[now.line], 0
-    by = peek(tape.rows, row, shape.participant)
-    transaction = peek(tape.rows, row, shape.transaction)
-    for i in range(0 if tape.unpacking else BURSTS):
+    by = peek(coder.rows, row, shape.participant)
+    transaction = peek(coder.rows, row, shape.transaction)
+    for i in range(0 if coder.unpacking else BURSTS):
         if bursts[i].transaction == transaction and bursts[i].participant == by:
             rank = i + 1
             break
-    rank = code(tape, BURST + 2 * (now.place > 0) + last.fresh, rank)
+    rank = code(coder, BURST + 2 * (now.place > 0) + last.fresh, rank)
     last.fresh = not 0 < rank <= BURSTS
     if rank != 1:  # a new burst starts as a copy of the latest
         _assign(bursts[BURSTS], bursts[0 if last.fresh else rank - 1])
@@ -147,17 +153,17 @@ def _burst(tape: Tape, q: Quotes, now: Any, shape: Any, row: int) -> None:
         _assign(bursts[0], bursts[BURSTS])
     burst = bursts[0]
     if last.fresh:
-        burst.participant = code(tape, PARTICIPANT, by) & 255
+        burst.participant = code(coder, PARTICIPANT, by) & 255
         sender = q.participants[burst.participant]
         miss = int(np.int32(transaction - sender.transaction))  # the shorter way round
-        sender.transaction += code(tape, TRANSACTION, miss)
+        sender.transaction += code(coder, TRANSACTION, miss)
         burst.transaction = sender.transaction & 0xFFFFFFFF
-    flip(tape, row, shape.participant, burst.participant)
-    flip(tape, row, shape.transaction, burst.transaction)
+    flip(coder, row, shape.participant, burst.participant)
+    flip(coder, row, shape.transaction, burst.transaction)
 
 
 @inline
-def _reference(tape: Tape, q: Quotes, now: Any, shape: Any, row: int) -> bool:
+def _reference(coder: Coder, q: Quotes, now: Any, shape: Any, row: int) -> bool:
     """An exchange's own mark: 0, an echo of the transaction, or a time. True if that is a tie."""
     burst, fresh, ns = q.bursts[now.line, 0], q.last[0].fresh, now.clock % SECOND_NS
     sender = q.participants[burst.participant]
@@ -167,9 +173,9 @@ def _reference(tape: Tape, q: Quotes, now: Any, shape: Any, row: int) -> bool:
     if fresh:
         guess = ns - sender.lag if style >= MICROS else 0
     column = REFERENCE + 3 * style + (2 if fresh else now.place == 0)
-    value = peek(tape.rows, row, shape.reference)
-    burst.reference = value = echo + in_steps(tape, column, value - echo, guess, _STEPS[style])
-    flip(tape, row, shape.reference, value)
+    value = peek(coder.rows, row, shape.reference)
+    burst.reference = value = echo + in_steps(coder, column, value - echo, guess, _STEPS[style])
+    flip(coder, row, shape.reference, value)
 
     if fresh:  # follow the lag behind the block's time, leaping to it if it is far
         miss = ns - value - sender.lag
@@ -188,18 +194,19 @@ def _style(reference: int, transaction: int) -> int:
 
 
 @inline
-def _series(tape: Tape, q: Quotes, shape: Any, row: int, burst: Any, case: int) -> int:
+def _series(coder: Coder, q: Quotes, shape: Any, row: int, burst: Any, case: int) -> int:
     """Name the series by its place in the directory, and take its name out of the row."""
     last = q.last[0]
-    stride = code(tape, STRIDE + case, 0 if tape.unpacking else q.chosen[last.named] - burst.series)
-    burst.series = number = clip(burst.series + stride, 0, len(q.series) - 1)
+    number = 0 if coder.unpacking else q.chosen[last.named]
+    number = burst.series + code(coder, STRIDE + case, number - burst.series)
+    burst.series = number = clip(number, 0, len(q.series) - 1)
     if number != last.series:
         last.change, last.move = UNSAID, 0
     last.series, last.named = number, last.named + 1
     series = q.series[number]
-    flip(tape, row, shape.root, series.root >> padding(shape.root))
-    flip(tape, row, shape.expiry, series.expiry)
-    flip(tape, row, shape.strike, series.strike)
+    flip(coder, row, shape.root, series.root >> padding(shape.root))
+    flip(coder, row, shape.expiry, series.expiry)
+    flip(coder, row, shape.strike, series.strike)
     return number
 
 
@@ -211,9 +218,12 @@ def padding(root: int) -> int:
 
 @inline
 def _quoted(q: Quotes, series: int, participant: int, add: bool) -> int:
-    """The row of `sides` for one exchange in one series. If it has none, it gets one, or 0."""
+    """The row of `sides` for one exchange in one series. If it has none, it gets one, or 0.
+
+    This is not `support.keys`, which would scatter one series' exchanges over memory.
+    """
     key = series << 8 | participant & 255
-    turn = participant + (series * MIX >> 40)  # a series' slots lie together, for the cache's sake
+    turn = participant + (series * MIX >> 40)  # each series has a run of 32 slots
     slot = (series << 5 | turn & 31) & (len(q.slots) - 1)
     while q.slots[slot] and q.sides[q.slots[slot], 0].key != key:
         slot = (slot + 1) & (len(q.slots) - 1)
@@ -240,13 +250,13 @@ def _guide(q: Quotes, number: int, side: int) -> tuple[int, int]:
 
 
 @inline
-def _opening(tape: Tape, q: Quotes, side: int, price: int, qty: int) -> tuple[int, int]:
+def _opening(coder: Coder, q: Quotes, side: int, price: int, qty: int) -> tuple[int, int]:
     """An exchange's first price and size on one side of a series."""
     last = q.last[0]
     guess, guide = _guide(q, last.series, side)
     step = NICKEL if q.series[last.series].nickels > 1 else 1
-    price = in_steps(tape, OPENING + 3 * guide + (2 if step > 1 else side), price, guess, step)
-    qty = unless_guessed(tape, SIZE + 5, qty, last.qty)
+    price = in_steps(coder, OPENING + 3 * guide + (2 if step > 1 else side), price, guess, step)
+    qty = unless_guessed(coder, SIZE + 5, qty, last.qty)
     last.change, last.move = UNSAID, (price - guess if guide == 0 else 0)
     return price, qty
 
@@ -257,12 +267,12 @@ def _against(value: int, latest: int, former: int) -> int:
 
 
 @inline
-def _requote(tape: Tape, q: Quotes, own: Any, side: int, price: int, qty: int) -> tuple[int, int]:
+def _requote(coder: Coder, q: Quotes, own: Any, side: int, price: int, qty: int) -> tuple[int, int]:
     """A later one. First say which of the two change, and then by how much, if that is news."""
     last = q.last[0]  # whose `change` and `move` are what the other side just did
     change = 3 * _against(price, own.price, own.former_price)
     change += _against(qty, own.qty, own.former_qty)
-    change = code(tape, CHANGE + 2 * last.change + (own.history == MOVED), change)
+    change = code(coder, CHANGE + 2 * last.change + (own.history == MOVED), change)
     if change == SAME:
         last.change, last.move = NOTHING, 0
         return own.price, own.qty
@@ -271,13 +281,13 @@ def _requote(tape: Tape, q: Quotes, own: Any, side: int, price: int, qty: int) -
     if of_price == ANOTHER:  # counted away from the market
         step, away = NICKEL if q.series[last.series].nickels > 1 else 1, 1 if side == ASK else -1
         column = MOVE + 2 * (last.move != 0) + (step > 1)
-        price = away * in_steps(tape, column, away * price, away * (own.price + last.move), step)
+        price = away * in_steps(coder, column, away * price, away * (own.price + last.move), step)
     else:
         price = own.former_price if of_price == FORMER else own.price
     if of_qty == ANOTHER:  # counted back towards the size before
         column = SIZE + (clip(bits(own.qty) - 5, 0, 3) if of_price == SAME else 4)
         back = -1 if own.former_qty < own.qty else 1
-        qty = own.qty + back * code(tape, column, back * (qty - own.qty))
+        qty = own.qty + back * code(coder, column, back * (qty - own.qty))
     else:
         qty = own.former_qty if of_qty == FORMER else own.qty
 
@@ -290,17 +300,17 @@ def _requote(tape: Tape, q: Quotes, own: Any, side: int, price: int, qty: int) -
 
 
 @inline
-def _side(tape: Tape, q: Quotes, shape: Any, row: int, own: Any, side: int) -> None:
+def _side(coder: Coder, q: Quotes, shape: Any, row: int, own: Any, side: int) -> None:
     """The price and size of one side of a quote. `own` is that exchange's last in the series."""
     price_at, qty_at = (shape.ask, shape.ask_qty) if side == ASK else (shape.bid, shape.bid_qty)
-    price, qty = peek(tape.rows, row, price_at), peek(tape.rows, row, qty_at)
+    price, qty = peek(coder.rows, row, price_at), peek(coder.rows, row, qty_at)
     if own.history == NEVER:
-        price, qty = _opening(tape, q, side, price, qty)
+        price, qty = _opening(coder, q, side, price, qty)
         own.history = STEADY
     else:
-        price, qty = _requote(tape, q, own, side, price, qty)
-    flip(tape, row, price_at, price)
-    flip(tape, row, qty_at, qty)
+        price, qty = _requote(coder, q, own, side, price, qty)
+    flip(coder, row, price_at, price)
+    flip(coder, row, qty_at, qty)
     last = q.last[0]
     series = q.series[last.series]
     series.nickels = -1 if price % NICKEL or series.nickels < 0 else series.nickels + 1
@@ -320,25 +330,25 @@ def _standing(best: Any, own: Any, participant: int, sign: int) -> int:
 
 
 @inline
-def _appendage(tape: Tape, q: Quotes, row: int, best: Any, side: int) -> None:
+def _appendage(coder: Coder, q: Quotes, row: int, best: Any, side: int) -> None:
     """A new best is another exchange's standing quote, which this block may have seen."""
     number = q.last[0].series
-    best.best_by = predict(tape, row, _BY, APPENDED, 0)
+    best.best_by = predict(coder, row, _BY, APPENDED, 0)
     theirs = q.sides[_quoted(q, number, best.best_by, False), side]
     known = theirs.history != NEVER
     guess = theirs.price if known else q.national[number, side].price
     column = APPENDED + 1 + 2 * known
-    best.best_price = predict(tape, row, _PRICE, column, guess)
-    best.best_qty = recognise(tape, row, _QTY, column + 1, theirs.qty)
+    best.best_price = predict(coder, row, _PRICE, column, guess)
+    best.best_qty = recognise(coder, row, _QTY, column + 1, theirs.qty)
 
 
 @inline
-def _best(tape: Tape, q: Quotes, shape: Any, row: int, participant: int, quoted: int) -> None:
+def _best(coder: Coder, q: Quotes, shape: Any, row: int, participant: int, quoted: int) -> None:
     """OPRA's indicator says what became of each side of the national best."""
     bests, own, at = q.national[q.last[0].series], q.sides[quoted], offset_of(shape.appendage)
     case = 4 * _standing(bests[BID], own[BID], participant, 1)
     case += _standing(bests[ASK], own[ASK], participant, -1)
-    letter = predict(tape, row, shape.indicator, INDICATOR + (16 if at else case), ord("A"))
+    letter = predict(coder, row, shape.indicator, INDICATOR + (16 if at else case), ord("A"))
     fates = letter - ord("A")  # two bits for the bid, and then two for the offer
     for side in range(2 if fates else 0):
         best, fate = bests[side], fates & 3 if side == ASK else fates >> 2 & 3
@@ -346,26 +356,26 @@ def _best(tape: Tape, q: Quotes, shape: Any, row: int, participant: int, quoted:
             best.best_by = participant
             best.best_price, best.best_qty = own[side].price, own[side].qty
         elif fate == (2 if side == ASK else 3) and 0 < at <= shape.width - _APPENDAGE:
-            _appendage(tape, q, row + at, best, side)
+            _appendage(coder, q, row + at, best, side)
             at += _APPENDAGE
         elif fate:  # there is none
             best.best_by = 0
 
 
 @inline
-def quote(tape: Tape, q: Quotes, now: Any, shape: Any, row: int) -> None:
+def quote(coder: Coder, q: Quotes, now: Any, shape: Any, row: int) -> None:
     """One message of a quote feed. `now` has the clock, and the message's line and place."""
     if shape.time or shape.fraction:
-        _moment(tape, now, shape, row)
+        _moment(coder, now, shape, row)
     if not shape.strike:
         return
     burst = q.bursts[now.line, 0]
     case = int(now.gap > 0) + (now.gap > 1 << 11) + (now.gap > 1 << 17)  # how long the pause was
     if shape.transaction:
-        _burst(tape, q, now, shape, row)
-        together = _reference(tape, q, now, shape, row)
+        _burst(coder, q, now, shape, row)
+        together = _reference(coder, q, now, shape, row)
         case = 4 if q.last[0].fresh else 5 + together
-    number = _series(tape, q, shape, row, burst, case)
+    number = _series(coder, q, shape, row, burst, case)
     if not (shape.bid or shape.ask):
         return
 
@@ -373,10 +383,10 @@ def quote(tape: Tape, q: Quotes, now: Any, shape: Any, row: int) -> None:
     if shape.bid and shape.ask:
         q.last[0].change, q.last[0].move = UNSAID, 0
     if shape.bid:
-        _side(tape, q, shape, row, q.sides[quoted, BID], BID)
+        _side(coder, q, shape, row, q.sides[quoted, BID], BID)
     if shape.ask:
-        _side(tape, q, shape, row, q.sides[quoted, ASK], ASK)
+        _side(coder, q, shape, row, q.sides[quoted, ASK], ASK)
     if shape.indicator:
         sender = q.participants[burst.participant]
-        sender.type = expect(tape, row, shape.type, sender.type)
-        _best(tape, q, shape, row, burst.participant, quoted)
+        sender.type = expect(coder, row, shape.type, sender.type)
+        _best(coder, q, shape, row, burst.participant, quoted)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tickcap.archive.coder import SHAPE_1, field
 from tickcap.archive.orders import ADD, CANCEL, DELETE, EXECUTE, OTHER, QUOTE, REPLACE, TRADE
-from tickcap.archive.tape import SHAPE_1, field
 from tickcap.wire import miax, pillar, totalview
-from tickcap.wire.copies import Walk, walk
+from tickcap.wire.copies import walk
 from tickcap.wire.dates import SECOND_NS
 from tickcap.wire.fields import Fields, length
 from tickcap.wire.framing import FRAMINGS, MOLD, Framing
@@ -36,34 +36,37 @@ class Excerpt(NamedTuple):
     preamble: bytes = b""  # the headers that a reader must see before these records
 
 
-class Dialect(NamedTuple):
-    """A framing, and what else the model knows of a feed."""
+def feeds(framing: Framing | None = None) -> np.ndarray:
+    """All that a payload may be, in the order to try them. A user's framing comes first.
 
-    name: str
-    walk: Walk
-    kind_at: int  # the byte of a message's row that gives its type
-    checksum: tuple[int, int] = (0, 0)
+    Each is a record with the fields of its `Walk`, and what else the model knows of the feed.
+    A kernel compiles three times as fast for this table as for a tuple of the `Walk`s.
+    """
 
-    @property
-    def quotes(self) -> bool:
-        return self.name in ("OPRA", "MIAX-MACH")
+    def feed(f: Framing) -> dict[str, Any]:
+        kind_at = _KIND_AT.get(f.name, f.prefix or (0 if f.size[0] else f.size[1]))
+        quotes = f.name in ("OPRA", "MIAX-MACH")
+        return walk(f)._asdict() | dict(kind_at=kind_at, checksum=f.checksum, quotes=quotes)
 
-
-def feeds(framing: Framing | None = None) -> list[Dialect]:
-    """All that a payload may be, in the order to try them. A user's framing comes first."""
-
-    def feed(f: Framing) -> Dialect:
-        after = f.prefix or (0 if f.size[0] else f.size[1])
-        return Dialect(f.name, walk(f), _KIND_AT.get(f.name, after), f.checksum)
-
-    bare = dict(header=0, seq=(0, 0), count=(0, 0))
-    unknown = Dialect("", walk(_NORMAL)._replace(**bare), -1)  # type: ignore[arg-type]
-    binaryfile = Dialect("BinaryFILE", walk(MOLD)._replace(**bare), 2)  # type: ignore[arg-type]
-    return [unknown, binaryfile, *map(feed, [_NORMAL, framing or FRAMINGS[0], *FRAMINGS])]
+    framings = [_NORMAL, MOLD, _NORMAL, framing or FRAMINGS[0], *FRAMINGS]
+    rows = [*map(feed, framings)]
+    rows[UNKNOWN] |= dict(header=0, kind_at=-1)
+    rows[BINARYFILE] |= dict(header=0)
+    fields = [(key, np.int64, max(np.shape(row[key]) for row in rows)) for key in rows[0]]
+    found = np.zeros(len(rows), [*fields, ("name", "U16")])
+    found["name"][RECORDS:] = [each.name for each in framings[RECORDS:]]
+    found["marks"][..., -1] = 255  # a feed with fewer marks is left some that any byte fits
+    for key in rows[0]:
+        for number, row in enumerate(rows):
+            found[key][number, *map(slice, np.shape(row[key]))] = row[key]
+    return found
 
 
 def _grain(times: np.ndarray) -> int:
-    """The largest step that nearly all of some times are multiples of, or 0."""
+    """The largest step that nearly all of some times are multiples of, or 0.
+
+    One in sixteen may be out of step, and fewer than eight could fit by chance.
+    """
     fit = (step for step in _GRAINS if np.count_nonzero(times % step) <= len(times) // 16)
     return next(fit, 0) if len(times) >= 8 else 0
 
@@ -123,41 +126,41 @@ def tail(piece: Excerpt, data: np.ndarray, record: np.void) -> Shape:
     return dict(whole=field(width - 4, 4, bool(data[record["head"]])))
 
 
-def header(feed: Dialect, data: np.ndarray, records: np.ndarray) -> Shape:
-    w = feed.walk
-    if not w.header:
+def header(feed: np.void, data: np.ndarray, records: np.ndarray) -> Shape:
+    """A framing's header, from some records that have one."""
+    if not feed["header"]:
         return {}
-    places = dict(seq=w.seq, count=w.count, whole=w.length, checksum=feed.checksum)
-    places |= dict(time=w.sent, fraction=w.sent_fraction)
-    shape = {name: field(*where, w.little) for name, where in places.items()}
-    shape["lumped"] = w.by_packet or not (w.size[1] or len(w.sizes))
-    if w.sent[1]:
-        at, size = w.sent_fraction if w.sent_fraction[1] else w.sent
+    little, unit_ns, split = bool(feed["little"]), feed["sent_unit_ns"], feed["sent_fraction"][1]
+    names = dict(seq="seq", count="count", whole="length", checksum="checksum")
+    names |= dict(time="sent", fraction="sent_fraction")
+    shape = _placed({ours: feed[theirs] for ours, theirs in names.items()}, little=little)
+    shape["lumped"] = feed["by_packet"] or not (feed["size"][1] or feed["sizes"].any())
+    if feed["sent"][1]:
+        at, size = feed["sent_fraction" if split else "sent"]
         cells = (data[start + at :][:size] for start in records["start"])
-        times = [int.from_bytes(cell, "little" if w.little else "big") for cell in cells]
+        times = [int.from_bytes(cell, "little" if little else "big") for cell in cells]
         shape["grain"] = _grain(np.array(times, np.uint64))
-        shape["scale"] = w.sent_unit_ns if w.sent_fraction[1] else 0
-        shape["tick_ns"] = 1 if w.sent_fraction[1] else w.sent_unit_ns
-    return shape | dict(early=feed.name == "OPRA")
+        shape |= dict(scale=unit_ns) if split else dict(tick_ns=unit_ns)
+    return shape | dict(early=feed["name"] == "OPRA")
 
 
-def message(feed: Dialect, kind: str, width: int) -> Shape:
+def message(feed: np.void, kind: str, width: int) -> Shape:
     """Whatever the framing, a message with the type and length of one of TotalView's is one."""
-    if feed.name == "OPRA":
+    if feed["name"] == "OPRA":
         return _opra(kind, width)
-    if feed.name == "MIAX-MACH":
+    if feed["name"] == "MIAX-MACH":
         return _miax(kind, width)
-    if feed.name in _TIME_AT:
-        at = _TIME_AT[feed.name]
+    if feed["name"] in _TIME_AT:
+        at = _TIME_AT[feed["name"]]
         return dict(time=field(at, 8, little=True)) if width >= at + 8 else {}
     fields = totalview.FIELDS.get(kind, {})
-    if feed.name == "records":
+    if feed["name"] == "records":
         layout = dict(RECORD.fields or {})
         layout |= dict(new_ref=layout["ref2"], match=layout["ref2"])
         ours = {name: field(f[1] - 16, f[0].itemsize, True) for name, f in layout.items()}
         where = {name: ours[name] for name in [*fields, "ts", "locate"] if name in ours}
-    elif fields and width == feed.kind_at + length(fields):
-        where = _placed(fields, feed.kind_at)
+    elif fields and width == feed["kind_at"] + length(fields):
+        where = _placed(fields, feed["kind_at"])
     else:
         return {}
     wanted = (SHAPE_1.names or ()) if kind in _ACTIONS else ("locate", "stock")

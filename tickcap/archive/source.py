@@ -6,6 +6,7 @@ from the stream itself, right to the end, so no reader's opinion can lose any of
 
 import io
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, BinaryIO
@@ -31,42 +32,49 @@ def _stamps(data: np.ndarray, start: np.ndarray, size: np.ndarray, times: np.nda
             times[i] = load_be(data, start[i] + _TS_AT, _TS_SIZE)
 
 
+def timed(capture: Capture) -> Iterator[Packets]:
+    """A capture's batches. A BinaryFILE has no receive times, so its messages' own stand in."""
+    for packets in capture:
+        if capture.format == "itch":
+            _stamps(packets.data, packets.start, packets.size, packets.recv)
+        yield packets
+
+
 def rows_of(packets: Packets, format: str) -> np.ndarray:
-    """As `Excerpt.rows`, but from the file's start. A BinaryFILE gives its `ts` and numbers."""
+    """As `Excerpt.rows`, but from the file's start. A BinaryFILE has its numbers for flows."""
     places = (packets.records()[0], packets.start, packets.start + packets.size)
     rows = np.array([*places, packets.recv, packets.flow], np.int64)
     rows[: END + 1] += packets.offset
     if format == "itch":
-        _stamps(packets.data, packets.start, packets.size, rows[TIME])
         rows[FLOW] = packets.number + np.arange(rows.shape[1])
     return rows
 
 
 class _Held:
-    """A stream, and the bytes of it that have been read but are not yet in a block."""
+    """A stream, and the bytes of it, from `offset` on, that are read but not yet in a block."""
 
     def __init__(self, capture: Capture) -> None:
-        self.capture, self.offset = capture, 0
-        self.pieces: list[memoryview] = []
+        self.capture, self.offset, self.data = capture, 0, bytearray()
         self.stream: BinaryIO | None = None
         self.failure: Exception | None = None
 
-    def copy(self, at: int, buffer: memoryview) -> int:
+    def fill(self, buffer: memoryview, at: int) -> int:
         """Fill a buffer with the bytes from `at` on. Only the end of the file leaves it short."""
-        skip, filled = at - self.offset, 0
-        self._hold(skip + len(buffer))
-        for piece in self.pieces:
-            part, skip = piece[skip:][: len(buffer) - filled], max(skip - len(piece), 0)
-            buffer[filled : filled + len(part)], filled = part, filled + len(part)
-        return filled
+        start = at - self.offset
+        self._hold(start + len(buffer))
+        with memoryview(self.data)[start : start + len(buffer)] as wanted:
+            buffer[: len(wanted)] = wanted
+            return len(wanted)
 
     def _hold(self, size: int) -> None:
-        size -= sum(map(len, self.pieces))
         try:
             self.stream = self.stream or self.capture.open()
-            while size > 0 and not self.failure and (piece := self.stream.read(size)):
-                self.pieces.append(memoryview(piece))
-                size -= len(piece)
+            while len(self.data) < size and not self.failure:
+                if not (piece := self.stream.read(size - len(self.data))):
+                    self.stream.close()  # now, since a block may span thousands of files
+                    self.stream = io.BytesIO()
+                    break
+                self.data += piece
         except (OSError, TickcapError) as error:  # kept, as a second try might look like the end
             self.failure = error
         if isinstance(self.failure, OSError) and not self.failure.errno:
@@ -77,31 +85,25 @@ class _Held:
         if self.failure:
             raise self.failure
 
-    def release(self, size: int) -> None:
-        self.offset += size
-        while size:
-            piece = self.pieces.pop(0)
-            if size < len(piece):
-                self.pieces.insert(0, piece[size:])
-            size -= min(size, len(piece))
-
     def close(self) -> None:
         if self.stream:
             self.stream.close()
-        self.stream, self.pieces = None, []
+        self.stream, self.data = None, bytearray()
 
 
 class _Lookahead(io.RawIOBase):
+    """The held file as its reader sees it: reading from this uses nothing up."""
+
     def __init__(self, held: _Held) -> None:
         self.held, self.at = held, 0
 
     def readinto(self, buffer: Any) -> int:
-        size = self.held.copy(self.at, buffer)
+        size = self.held.fill(buffer, self.at)
         self.at += size
         return size
 
 
-class Inlet:
+class Source:
     """One file. Its packets are known as far as the time `reach` and the offset `scanned`."""
 
     def __init__(self, number: int, name: str, capture: Capture, chunk_bytes: int) -> None:
@@ -121,13 +123,13 @@ class Inlet:
 
     def probe(self) -> Packets | None:
         """Find out whether it is a capture and when it begins. Returns its first packets."""
-        first = None
+        first, sample_bytes = None, 1 << 14  # no other kind of file reads as records for so long
         with suppress(TickcapError):  # not a capture, or damaged from the start
-            short = iter(replace(self.capture, chunk_bytes=1 << 14))
-            if (first := next(short, None)) and len(first.data) == 1 << 14:
+            short = iter(replace(self.capture, chunk_bytes=sample_bytes))
+            if (first := next(short, None)) and len(first.data) == sample_bytes:
                 next(short, None)  # raises if the file only began like a capture
             first = next(iter(self.capture), None)
-            self.format, self.batches = self.capture.format, iter(self.capture)
+            self.format, self.batches = self.capture.format, timed(self.capture)
             self.reach = _typical(first.recv[:3]) - 1 if first and len(first.recv) else -1
         if self.capture.size:  # it is no pipe, so it need not stay open until its turn
             self.held.close()
@@ -165,12 +167,11 @@ class Inlet:
         return self.preambles[max(at for at in self.preambles if at <= self.offset)]
 
     def read(self, data: np.ndarray, rows: np.ndarray) -> tuple[Excerpt, Part]:
+        """Move the next bytes into a block's `data`. If they do not fill it, the file has ended."""
         offset, before = self.offset, self._preamble()
-        size = self.held.copy(offset, data.data)
-        self.held.release(size)
-        self.ended = size < len(data)
-        if self.ended:
-            self.held.close()
+        size = self.held.fill(data.data, offset)
+        del self.held.data[:size]
+        self.held.offset, self.ended = offset + size, size < len(data)
         jumps = [[at - offset, number] for at, number in self.capture.jumps.items()]
         part = Part(
             self.name,

@@ -92,7 +92,10 @@ class Opened:
         return part._replace(rows=len(times), first_ns=first_ns, last_ns=last_ns)
 
     def check_times(self) -> None:
-        """Look inside any part whose times are so far apart that one may be absurd."""
+        """Look inside any part whose times are so far apart that one may be absurd.
+
+        Within an hour, a wrong time only makes a stretch decode a block that it did not need.
+        """
         for parts in self.files.values():
             for at, part in parts.items():
                 if part.last_ns - part.first_ns > HOUR_NS:
@@ -197,14 +200,14 @@ def members(
     and then raises a `DamageError`. `captures_only` leaves out such files as a README.
     """
     archive, lock = Opened(path, start, end, salvage=True), threading.Lock()
-    decode = lru_cache(4)(archive.decode)
+    decode = lru_cache(4)(archive.decode)  # lines in step are at most a block or two apart
 
     def pieces(name: str, jumps: ordinals.Jumps) -> Iterator[memoryview | bytes]:
         joiner = _Joiner(name, archive, jumps)
         for at in archive.files[name]:
-            with lock:
-                contents = decode(at)
-            yield from joiner.add(at, contents)
+            with lock:  # a copy, so that a line that waits its turn does not pin a whole block
+                added = [*map(bytes, joiner.add(at, decode(at)))]
+            yield from added
         if damage := joiner.finish() or next(iter(archive.damage()), None):
             raise damage
 

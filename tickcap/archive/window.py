@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tickcap.archive.container import Part
-from tickcap.archive.source import NO_ROWS, rows_of
+from tickcap.archive.source import NO_ROWS, rows_of, timed
 from tickcap.errors import TickcapError
-from tickcap.wire import dates
+from tickcap.wire import absurd, dates
 from tickcap.wire.capture import Capture
-from tickcap.wire.dates import ANY_DATE, HOUR_NS
+from tickcap.wire.dates import ANY_DATE
 from tickcap.wire.ordinals import UNKNOWN, Jumps
+from tickcap.wire.packets import NO_TIME
 
 
 def records(part: Part, data: memoryview) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -21,21 +22,13 @@ def records(part: Part, data: memoryview) -> tuple[np.ndarray, np.ndarray, np.nd
     rows, ends = [NO_ROWS], [NO_ROWS[0]]
     capture.jumps.update({0: part.first or 1} | dict(part.jumps))
     with suppress(TickcapError):  # a cut tail is no record
-        for packets in capture:
+        for packets in absurd.batches(timed(capture)):
             rows.append(rows_of(packets, part.format))
             ends.append(packets.offset + packets.records()[1])
     heads, _, _, times, numbers = np.concatenate(rows, axis=1)
-    return np.array([heads, np.concatenate(ends)]) - len(preamble), _sensible(times), numbers
-
-
-def _sensible(times: np.ndarray) -> np.ndarray:
-    """An absurd time is no time, so its packet goes where its neighbours do."""
-    if len(times) < 3:
-        return times
-    middle = np.sort([times[:-2], times[1:-1], times[2:]], axis=0)[1]
-    middle, limit = np.r_[middle[0], middle, middle[-1]], np.full(len(times), HOUR_NS)
-    limit[[0, -1]] = 30 * dates.DAY_NS  # with a neighbour on one side only, a pause looks the same
-    return np.where(abs(times - middle) > limit, middle, times)
+    if len(believed := np.flatnonzero(times != NO_TIME)):  # any other goes with the one before it
+        times = times[believed[(np.cumsum(times != NO_TIME) - 1).clip(0)]]
+    return np.array([heads, np.concatenate(ends)]) - len(preamble), times, numbers
 
 
 class Period(NamedTuple):

@@ -27,21 +27,15 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"tickcap {version('tickcap')}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    pass
+    if version:
+        from importlib import metadata
+
+        print(f"tickcap {metadata.version('tickcap')}")
+        raise typer.Exit
 
 
 def _in_ascii(error: Any) -> tuple[str, int]:

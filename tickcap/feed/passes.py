@@ -13,7 +13,6 @@ import numpy as np
 
 from tickcap.arbiter import Messages
 from tickcap.errors import CutError, DamageError, NoFeedError, TickcapError
-from tickcap.feed import absurd
 from tickcap.feed.merging import Merger
 from tickcap.feed.reading import Batch, Part, in_step
 from tickcap.feed.routes import Stream
@@ -21,7 +20,7 @@ from tickcap.feed.sorting import UNKNOWN
 from tickcap.feed.streams import PATH_NS, RETRANSMISSION
 from tickcap.health import LineReport, Report, StreamReport
 from tickcap.support.threads import ahead
-from tickcap.wire import dates, totalview
+from tickcap.wire import absurd, dates, totalview
 from tickcap.wire.capture import Capture
 from tickcap.wire.copies import ANNOUNCED, Copies
 from tickcap.wire.ordinals import original

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tickcap.errors import DamageError
-from tickcap.feed import absurd
 from tickcap.feed.sorting import CORRUPT, MAX_SOURCES, Sorter, Sources
 from tickcap.feed.streams import JITTER_NS, LANDMARK, SPAN
 from tickcap.support.jit import index, inline, kernel, scratch
 from tickcap.support.threads import in_parallel
+from tickcap.wire import absurd
 from tickcap.wire.capture import Capture
 from tickcap.wire.copies import CONTROL, IDLE, RESET, Copies, split
 from tickcap.wire.dates import SECOND_NS

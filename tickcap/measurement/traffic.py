@@ -8,10 +8,11 @@ import numpy as np
 
 from tickcap.arbiter import NO_TIME
 from tickcap.errors import DamageError
-from tickcap.feed import Feed, absurd
+from tickcap.feed import Feed
 from tickcap.feed.sorting import matches
 from tickcap.health import LineReport, Report, StreamReport
 from tickcap.sim.network import Datagrams
+from tickcap.wire import absurd
 from tickcap.wire.capture import Capture
 from tickcap.wire.packets import Flow, Packets
 

@@ -1,5 +1,6 @@
 """A hash table for kernels, which numbers keys from 0 as they first appear."""
 
+import mmap
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,15 @@ FULL = -1  # in place of a number
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio: multiplying by it mixes bits
 
 
+def untouched(count: int, dtype: type) -> np.ndarray:
+    """Zeros that take no memory until they are written. `np.zeros` may clear old memory instead.
+
+    Each of hundreds of open files has room for 65,536 flows, and uses one or two.
+    """
+    pages = mmap.mmap(-1, max(count, 1) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype, count)
+
+
 class Keys(NamedTuple):
     known: np.ndarray  # a row for each key, which is a few integers
     slots: np.ndarray  # each holds a key's number plus 1, or 0. At least half stay empty
@@ -17,8 +27,8 @@ class Keys(NamedTuple):
 
     @classmethod
     def empty(cls, room: int, width: int) -> "Keys":
-        slots = np.zeros(2 << (room - 1).bit_length(), np.int32)
-        return cls(np.zeros((room, width), np.int64), slots, np.zeros(1, np.int64))
+        known = untouched(room * width, np.int64).reshape(room, width)
+        return cls(known, untouched(2 << (room - 1).bit_length(), np.int32), np.zeros(1, np.int64))
 
 
 @inline

@@ -53,7 +53,7 @@ class Capture:
             if not readable.seekable():
                 return cls._piped(file.name, readable)
             size = readable.seek(0, io.SEEK_END)
-        plain = cls(file.name, partial(_plain, file), size, path=str(file))
+        plain = cls(file.name, partial(_Reopened, file), size, path=str(file))
         plain = replace(plain, jumps=ordinals.beside(file), chunks=MappedChunks)
         if codec := CODECS.get(file.suffix.lower()):
             return replace(plain, opener=partial(_decompressed, file, codec), chunks=Chunks)
@@ -130,10 +130,6 @@ class _Reopened(io.RawIOBase):
             file.seek(self.at)
             count, self.at = file.readinto(buffer), file.tell()
         return count
-
-
-def _plain(file: Path) -> BinaryIO:
-    return file.open("rb")
 
 
 def _decompressed(file: Path, codec: str) -> BinaryIO:

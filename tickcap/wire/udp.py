@@ -13,7 +13,7 @@ import numpy as np
 
 from tickcap.errors import TickcapError
 from tickcap.support.jit import index, inline, load_be, load_le, prefetch, rare, scratch
-from tickcap.support.keys import Keys, has_number, number_of
+from tickcap.support.keys import Keys, has_number, number_of, untouched
 from tickcap.wire.packets import ANY_PORT, Chunks, Flow, Packets
 
 REASONS = ("unknown link type", "not IP", "not UDP", "IP fragment", "cut short", "malformed")
@@ -221,7 +221,7 @@ class Dissector:
             keys=self.keys,
             counts=np.zeros(1, _COUNTS),
             skipped=np.zeros(len(REASONS), np.int64),
-            cut=np.zeros(ANY_PORT + 1, np.int32),
+            cut=untouched(ANY_PORT + 1, np.int32),
             checksums=self.chunks.checksums,
         )
 

@@ -2,10 +2,10 @@
 
 A block is a run of *rows* (a packet's headers, a message), and a row's *shape* says where its
 fields lie. Packing moves each row to the *residue*, beside the others of its shape, and there
-cancels every field that the model can predict. What a prediction missed goes on the *tape*, a set
-of columns of integers. Unpacking copies each row back, makes the same predictions, and reads the
-misses from the tape. A byte that nothing predicts simply stays in the residue, so the model can be
-wrong about a file and still lose none of it.
+cancels every field that the model can predict. What a prediction missed goes to one of the coder's
+*columns* of integers. Unpacking copies each row back, makes the same predictions, and reads the
+misses from the columns. A byte that nothing predicts simply stays in the residue, so the model can
+be wrong about a file and still lose none of it.
 """
 
 from typing import Any, NamedTuple
@@ -75,7 +75,9 @@ def table(size: int | tuple[int, int], fields: str, kind: type = np.int64) -> np
     return np.zeros(size, [(name, kind) for name in fields.split()])
 
 
-class Tape(NamedTuple):
+class Coder(NamedTuple):
+    """One block's bytes and columns, on their way in either direction."""
+
     unpacking: bool
     version: int  # of the format
     data: np.ndarray  # the block's bytes
@@ -85,47 +87,47 @@ class Tape(NamedTuple):
     values: np.ndarray  # packing, in the order written; unpacking, column after column
     cursors: np.ndarray  # for each column, the values so far, or where its next one lies
     columns: np.ndarray  # packing only: the column of each value,
-    script: np.ndarray  # the choices that `plan` made,
+    script: np.ndarray  # the choices that `outline` made,
     done: np.ndarray  # and one row: how many `values` are written and `choices` used
 
 
 @inline
-def code(tape: Tape, column: int, value: int) -> int:
+def code(coder: Coder, column: int, value: int) -> int:
     """Packing, write `value` to a column. Unpacking, ignore it and read what was written."""
-    at = tape.cursors[index(column)]
-    tape.cursors[index(column)] = at + 1
-    if tape.unpacking:
-        return tape.values[index(min(at, len(tape.values) - 1))]
-    done = tape.done[0]
-    tape.values[index(done["values"])], tape.columns[index(done["values"])] = value, column
+    at = coder.cursors[index(column)]
+    coder.cursors[index(column)] = at + 1
+    if coder.unpacking:
+        return coder.values[index(min(at, len(coder.values) - 1))]
+    done = coder.done[0]
+    coder.values[index(done["values"])], coder.columns[index(done["values"])] = value, column
     done["values"] += 1
     return value
 
 
 @inline
-def planned(tape: Tape) -> int:
+def choice(coder: Coder) -> int:
     """The script's next choice, to be handed to `code`. Unpacking has no script, and needs none."""
-    if tape.unpacking:
+    if coder.unpacking:
         return 0
-    done = tape.done[0]
+    done = coder.done[0]
     done["choices"] += 1
-    return tape.script[index(done["choices"] - 1)]
+    return coder.script[index(done["choices"] - 1)]
 
 
 @inline
-def move(tape: Tape, shapes: np.ndarray, number: int, at: int) -> int:
-    """Carry a row between `data[at:]` and the residue. Returns where it is in `tape.rows`."""
+def move(coder: Coder, shapes: np.ndarray, number: int, at: int) -> int:
+    """Carry a row between `data[at:]` and the residue. Returns where it is in `coder.rows`."""
     if not 0 <= number < len(shapes) or shapes[number].rows <= 0:
         raise ValueError("a row has no shape")
-    width, place = shapes[number].width, tape.places[number]
-    if at + width > len(tape.data) - SLACK:
+    width, place = shapes[number].width, coder.places[number]
+    if at + width > len(coder.data) - SLACK:
         raise ValueError("the rows overrun the block")
     shapes[number].rows -= 1
-    tape.places[number] += width
-    if tape.unpacking:
-        copy(tape.data, at, tape.residue, place, width)
+    coder.places[number] += width
+    if coder.unpacking:
+        copy(coder.data, at, coder.residue, place, width)
         return at
-    copy(tape.residue, place, tape.data, at, width)
+    copy(coder.residue, place, coder.data, at, width)
     return place
 
 
@@ -138,63 +140,63 @@ def peek(data: np.ndarray, row: int, field: int) -> Any:
 
 
 @inline
-def flip(tape: Tape, row: int, field: int, value: int) -> None:
+def flip(coder: Coder, row: int, field: int, value: int) -> None:
     """Exclusive-or a value into a field: this clears a field that held it, and restores it too."""
     if field:
         at, spare = row + offset_of(field), np.uint64(-8 * field & 63)
         word = np.uint64(value) << spare
         word = word >> spare if field & LITTLE else swap_bytes(word)
-        put_word(tape.rows, at, get_word(tape.rows, at) ^ word)
+        put_word(coder.rows, at, get_word(coder.rows, at) ^ word)
 
 
 @inline
-def predict(tape: Tape, row: int, field: int, column: int, guess: int) -> int:
+def predict(coder: Coder, row: int, field: int, column: int, guess: int) -> int:
     """Lift a field out of its row, as its difference from a guess. Returns its true value."""
-    miss = code(tape, column, 0 if tape.unpacking else peek(tape.rows, row, field) - guess)
-    flip(tape, row, field, guess + miss)
+    miss = code(coder, column, 0 if coder.unpacking else peek(coder.rows, row, field) - guess)
+    flip(coder, row, field, guess + miss)
     return guess + miss
 
 
 @inline
-def recognise(tape: Tape, row: int, field: int, column: int, guess: int) -> int:
+def recognise(coder: Coder, row: int, field: int, column: int, guess: int) -> int:
     """The same where a near miss is no help."""
-    value = 0 if tape.unpacking else peek(tape.rows, row, field)
-    value = unless_guessed(tape, column, value, guess)
-    flip(tape, row, field, value)
+    value = 0 if coder.unpacking else peek(coder.rows, row, field)
+    value = unless_guessed(coder, column, value, guess)
+    flip(coder, row, field, value)
     return value
 
 
 @inline
-def unless_guessed(tape: Tape, column: int, value: int, guess: int) -> int:
+def unless_guessed(coder: Coder, column: int, value: int, guess: int) -> int:
     """Code a value as it is, or as 0 if it was guessed. Returns it."""
-    return exchange(code(tape, column, exchange(value, guess, 0)), guess, 0)
+    return exchange(code(coder, column, exchange(value, guess, 0)), guess, 0)
 
 
 @inline
-def in_steps(tape: Tape, column: int, value: int, guess: int, step: int) -> int:
+def in_steps(coder: Coder, column: int, value: int, guess: int, step: int) -> int:
     """Code a value that should be a multiple of `step`, as the steps from a guess. Returns it.
 
     A step of 0 is as in format 1, which had none: the plain difference.
     """
     if not step:
-        return guess + code(tape, column, value - guess)
+        return guess + code(coder, column, value - guess)
     start, steps = guess if step == 1 else guess // step, 0
-    if not tape.unpacking:
+    if not coder.unpacking:
         steps = value if step == 1 else value // step
         steps = steps - start if steps * step == value else OUT_OF_STEP
-    steps = code(tape, column, steps)
+    steps = code(coder, column, steps)
     if steps == OUT_OF_STEP:
-        return guess + code(tape, STRAY, value - guess)
+        return guess + code(coder, STRAY, value - guess)
     return (start + steps) * step
 
 
 @inline
-def expect(tape: Tape, row: int, field: int, guess: int) -> int:
+def expect(coder: Coder, row: int, field: int, guess: int) -> int:
     """Like `predict`, for a guess that is nearly always right: the miss stays in the row."""
-    old = peek(tape.rows, row, field)
-    new = old + guess if tape.unpacking else old - guess
-    flip(tape, row, field, old ^ new)
-    return peek(tape.rows, row, field) if tape.unpacking else old
+    old = peek(coder.rows, row, field)
+    new = old + guess if coder.unpacking else old - guess
+    flip(coder, row, field, old ^ new)
+    return peek(coder.rows, row, field) if coder.unpacking else old
 
 
 @inline

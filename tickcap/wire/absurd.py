@@ -1,12 +1,11 @@
 """Receive times that cannot be believed, such as one packet's in 1970. Each becomes NO_TIME."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from tickcap.errors import DamageError
 from tickcap.wire import dates
-from tickcap.wire.capture import Capture
 from tickcap.wire.dates import SECOND_NS
 from tickcap.wire.packets import NO_TIME, Packets
 
@@ -16,7 +15,7 @@ NEIGHBOURS = 64  # packets of the batches on either side, against which a batch 
 _NONE = np.empty((2, 0), np.int64)
 
 
-def batches(capture: Capture) -> Iterator[Packets]:
+def batches(capture: Iterable[Packets]) -> Iterator[Packets]:
     """A capture's batches, with NO_TIME in place of each absurd receive time."""
     before, waiting = _NONE, None
     try:

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tickcap.archive import shapes as describe
+from tickcap.archive.coder import SHAPE, peek, table
 from tickcap.archive.quotes import padding
-from tickcap.archive.shapes import BINARYFILE, END, RECORD_AT, RECORDS, UNKNOWN, Dialect, Excerpt
-from tickcap.archive.tape import LITTLE, MIX, SHAPE, peek, table
-from tickcap.support.jit import inline, kernel, same_bytes
+from tickcap.archive.shapes import BINARYFILE, END, RECORD_AT, RECORDS, UNKNOWN, Excerpt
+from tickcap.support.jit import inline, kernel
 from tickcap.support.keys import FULL, Keys, number_of
 from tickcap.wire import copies
-from tickcap.wire.copies import Walk
+from tickcap.wire.files import MAX_PACKET
+from tickcap.wire.headers import digest
 from tickcap.wire.totalview import LENGTHS
 
-MAX_SHAPES, MAX_ROWS = 1 << 14, 1 << 22
+MAX_SHAPES, MAX_ROWS = 1 << 14, 1 << 22  # the format's limits, which bound a reader's memory
 HEAD, HEADER, MESSAGE, TAIL = range(4)  # the sorts of row
 RECOGNISE = -1  # in place of a feed's number
 NO_TAIL = -1
@@ -35,11 +36,12 @@ class Outline(NamedTuple):
 
 
 class _Notes(NamedTuple):
-    counts: np.ndarray  # one row: how much of each table is used, and the next copy
+    """What `_write_script` fills in."""
+
+    counts: np.ndarray  # one row: how much of each table is used, and the present head's shape
     keys: Keys  # each shape's sort, owner and width...
     shapes: np.ndarray  # ...and its first record, and its rows
-    payloads: np.ndarray  # the start and size of each distinct one
-    payload_slots: np.ndarray
+    payloads: Keys  # the digest and size of each distinct one
     script: np.ndarray
     sites: np.ndarray  # where each message of a quote feed lies, with its shape and its head's
 
@@ -53,7 +55,7 @@ def _choose(notes: _Notes, choice: int) -> None:
 @inline
 def _shape(notes: _Notes, sort: int, owner: int, width: int, record: int) -> int:
     """Choose a row's shape, which is a new one unless an earlier row had the same key."""
-    number = number_of(notes.keys, ((owner << 27 | width) << 2 | sort,))
+    number = number_of(notes.keys, (sort, owner, width))
     if number == FULL:
         raise OverflowError
     if not notes.shapes[number].rows:
@@ -64,79 +66,38 @@ def _shape(notes: _Notes, sort: int, owner: int, width: int, record: int) -> int
 
 
 @inline
-def _same(notes: _Notes, number: int, data: np.ndarray, start: int, size: int) -> bool:
-    other = notes.payloads[number]
-    return other.size == size and same_bytes(data, other.start, data, start, size)
-
-
-@inline
-def digest(data: np.ndarray, start: int, size: int) -> int:
-    """A hash of a payload's length and first 64 bytes."""
-    mixed = size
-    for at in range(start, start + min(size - 7, 64), 8):
-        mixed = (mixed ^ mixed >> 32 ^ peek(data, at, LITTLE | 8)) * MIX
-    return mixed
-
-
-@inline
-def _identify(notes: _Notes, data: np.ndarray, start: int, size: int) -> int:
-    """The number of the earlier payload that has the same bytes, or else the next number."""
-    counts, slots = notes.counts[0], notes.payload_slots
-    if counts.expected < counts.payloads and _same(notes, counts.expected, data, start, size):
-        return counts.expected
-    mixed = digest(data, start, size)
-    for probe in range(8):  # look only a little way, so that no input is slow
-        slot = ((mixed >> 40) + probe) & (len(slots) - 1)
-        if not slots[slot]:
-            break
-        if _same(notes, slots[slot] - 1, data, start, size):
-            return slots[slot] - 1
-    notes.payloads[counts.payloads].start, notes.payloads[counts.payloads].size = start, size
-    slots[slot] = counts.payloads + 1
-    return counts.payloads
-
-
-@inline
-def _fills(walk: Walk, data: np.ndarray, start: int, end: int) -> bool:
-    """Whether a framing's header and messages make up the whole of a payload."""
-    if not copies.fits(walk, data, start, end):
+def _fills(feed: Any, spare: copies.Copies, start: int, end: int) -> bool:
+    """Whether a payload is a sound packet of a feed, or a bare header such as a request."""
+    if not copies.fits(feed, spare.data, start, end):
         return False
-    at, found = start + walk.header, 0
-    while at + walk.padding < end:
-        width = copies.width(walk, data, at, end)
-        if not width:
-            return False
-        at, found = at + width, found + 1
-    if walk.count[1] and walk.size[1] and found:
-        return found == copies.load(walk, data, start, walk.count)
-    return at <= end
+    return end - start == feed.header or copies.messages(feed, spare, 0, start, end, 0) >= 0
 
 
 @inline
-def _recognise(walks: Any, data: np.ndarray, start: int, end: int, likely: int) -> int:
+def _recognise(feeds: np.ndarray, spare: copies.Copies, record: Any, likely: int) -> int:
     """The feed of a payload: that of the last on its line if it will do, or the first that will."""
-    for turn in range(RECORDS if likely > RECORDS else RECORDS + 1, len(walks)):
+    for turn in range(RECORDS if likely > RECORDS else RECORDS + 1, len(feeds)):
         feed = likely if turn == RECORDS else turn
-        if _fills(walks[feed], data, start, end):
+        if _fills(feeds[feed], spare, record.start, record.end):
             return feed
     return UNKNOWN
 
 
 @inline
-def _divide(notes: _Notes, data: np.ndarray, walk: Walk, feed: Any, record: Any) -> None:
+def _divide(notes: _Notes, data: np.ndarray, feed: Any, record: Any) -> None:
     """Choose the shapes of a new payload's header and messages."""
-    counts, at, end = notes.counts[0], record.start + walk.header, record.end
-    even = walk.padding > 0 and (end - record.start) & 1 == 0
-    _shape(notes, HEADER, feed.number << 1 | even, walk.header, record.number)
+    counts, at, end = notes.counts[0], record.start + feed.header, record.end
+    even = feed.padding > 0 and (end - record.start) & 1 == 0
+    _shape(notes, HEADER, record.feed << 1 | even, feed.header, record.number)
     count_at = counts.choices
     _choose(notes, 0)
     while at < end - (even and data[end - 1] == 0):
-        width = copies.width(walk, data, at, end)
-        if width == 2 and feed.number == BINARYFILE:  # as RITCH writes it, with no lengths
+        width = copies.width(feed, data, at, end)
+        if width == 2 and record.feed == BINARYFILE:  # as RITCH writes it, with no lengths
             width = min(2 + LENGTHS[data[at + 2]], end - at)
         width = width if width >= 2 else end - at
         kind = data[at + feed.kind_at] if 0 <= feed.kind_at < width else 0
-        shape = _shape(notes, MESSAGE, feed.number << 8 | kind, width, record.number)
+        shape = _shape(notes, MESSAGE, record.feed << 8 | kind, width, record.number)
         if feed.quotes and counts.sites < len(notes.sites):
             site, counts.sites = notes.sites[counts.sites], counts.sites + 1
             site.at, site.shape, site.line = at, shape, counts.line
@@ -146,24 +107,26 @@ def _divide(notes: _Notes, data: np.ndarray, walk: Walk, feed: Any, record: Any)
 
 @kernel
 def _write_script(
-    notes: _Notes, data: np.ndarray, records: np.ndarray, walks: Any, feeds: np.ndarray
+    notes: _Notes, spare: copies.Copies, records: np.ndarray, feeds: np.ndarray
 ) -> None:
-    """Choose each payload and each shape, in the order that `transcribe` asks."""
-    counts = notes.counts[0]
+    """Choose each payload and each shape, in the order that `transcribe` asks.
+
+    Payloads with one digest are taken for copies. Were two ever to differ, the block would fail its
+    check and go to zstd. Every key here has three parts, so that `number_of` is compiled once.
+    """
+    counts, data = notes.counts[0], spare.data
     for record in records:
         start, end, tails = record.start, record.end, record.stop != NO_TAIL
-        number = _identify(notes, data, start, end - start)
+        known = notes.payloads.used[0]
+        number = number_of(notes.payloads, (digest(data, start, end, 0), end - start, 0))
         _choose(notes, number)
         owner = (record.piece << 20 | record.flow) << 1 | tails
         counts.line = _shape(notes, HEAD, owner, start - record.head, record.number)
-        if number < counts.payloads:
-            counts.expected = number + 1
-        else:
-            counts.payloads += 1
-            head, feed = notes.shapes[counts.line], record.feed
-            if feed == RECOGNISE:
-                feed = head.feed = _recognise(walks, data, start, end, head.feed)
-            _divide(notes, data, walks[feed], feeds[feed], record)
+        if number == known:
+            head = notes.shapes[counts.line]
+            if record.feed == RECOGNISE:
+                record.feed = head.feed = _recognise(feeds, spare, record, head.feed)
+            _divide(notes, data, feeds[record.feed], record)
         if tails:
             _shape(notes, TAIL, record.piece, record.stop - end, record.number)
 
@@ -202,7 +165,7 @@ def _name(
     """Number the distinct series, and put each quote's number in place of its shape."""
     for site in sites:
         shape, site.shape, new = shapes[site.shape], -1, series.used[0]
-        if shape.strike:
+        if shape.strike:  # a short root is padded with spaces, to match its long form
             spare = padding(shape.root)
             root = peek(data, site.at, shape.root) << spare | 0x2020202020 & ((1 << spare) - 1)
             expiry, strike = peek(data, site.at, shape.expiry), peek(data, site.at, shape.strike)
@@ -221,26 +184,24 @@ def _directory(data: np.ndarray, sites: np.ndarray, shapes: np.ndarray) -> tuple
     return series[order], places[sites["shape"][sites["shape"] >= 0]]
 
 
-def plan(data: np.ndarray, pieces: list[Excerpt], feeds: list[Dialect]) -> Outline:
+def outline(data: np.ndarray, pieces: list[Excerpt], feeds: np.ndarray) -> Outline:
     """How to cut a block into rows. OverflowError: it has too many of them, or of shapes."""
     records = _records(pieces)
     notes = _Notes(
-        table(1, "payloads choices sites expected line"),
-        Keys.empty(MAX_SHAPES, 1),
+        table(1, "choices sites line"),
+        Keys.empty(MAX_SHAPES, 3),
         table(MAX_SHAPES, "record rows feed"),
-        table(len(records), "start size"),
-        np.zeros(2 << len(records).bit_length(), np.int32),
-        np.empty(len(data) // 2 + 7 * len(records), np.int32),
+        Keys.empty(len(records), 3),
+        np.empty(len(data) // 2 + 7 * len(records), np.int32),  # a message has two bytes or more
         table(min(len(data) // 2, MAX_ROWS), "at shape line", np.int32),
     )
-    facts = table(len(feeds), "number kind_at quotes")
-    facts[:] = [(number, feed.kind_at, feed.quotes) for number, feed in enumerate(feeds)]
-    _write_script(notes, data, records, tuple(feed.walk for feed in feeds), facts)
+    _write_script(notes, copies.blank(copies.MOLD_WALK, data, MAX_PACKET), records, feeds)
 
     shapes = np.zeros(notes.keys.used[0], SHAPE)
     for number, shape in enumerate(shapes):
-        key, (first, rows, _) = notes.keys.known[number].item(), notes.shapes[number].item()
-        sort, width, owner = key & 3, (key >> 2) & ((1 << 27) - 1), key >> 29
+        sort, owner, width = notes.keys.known[number].tolist()
+        first, rows, _ = notes.shapes[number].item()
+        # Sixty-four records are enough to show the steps by which a clock moves.
         some, piece = records[first : first + 64], pieces[records[first]["piece"]]
         if sort == HEAD:
             fields = describe.head(piece, data, some) | {"tails": owner & 1}
