@@ -139,8 +139,9 @@ def expect(sent, carried, resent):
             return None
         first, before, restarts = 1 if restart else seen[0][0], data, restarts + restart
         for time_ns, p in sorted(carried + resent, reverse=True):
-            if p.epoch == epoch and p.first >= first:
-                messages |= {(epoch, p.first + n): (m, time_ns) for n, m in enumerate(p.messages)}
+            for n, message in enumerate(p.messages, p.first):
+                if p.epoch == epoch and n >= first:
+                    messages[epoch, n] = message, time_ns
         end = max(max(map(sum, seen)), *(n + 1 for e, n in messages if e == epoch))
         missing += [(epoch, n) for n in range(first, end) if (epoch, n) not in messages]
     found = sorted(messages.items())
@@ -148,7 +149,7 @@ def expect(sent, carried, resent):
 
 
 def clock(rng, t, last_ns):
-    """Line B's recorder's clock, as a function of the true time."""
+    """One recorder's clock, as a function of the true time."""
     offset_ns, step_ns = rng.choice([37 * S, -S // 2, 3600 * S]), rng.choice([S, -S, 37 * S])
     at_ns, drift = rng.randrange(t["start_ns"], last_ns), rng.choice([50e-6, -50e-6])
     return {
@@ -177,6 +178,15 @@ def attempt(rng, feed, t):
         common = set.intersection(*({p.payload for _, p in got if p.messages} for got in lines))
         if feed != "OPRA" and not common:
             return None  # only the user could say that these are one channel
+        if feed == "OPRA" and t["cut_anew"]:  # a resent block also has the message before
+            before = {(p.epoch, p.first + len(p.messages)): p for p in sent if p.messages}
+            for n, (time_ns, p) in enumerate(resent):
+                if (q := before.get((p.epoch, p.first))) and q.messages[0][1:2] != b"H":
+                    messages = [q.messages[-1], *p.messages]
+                    resent[n] = (
+                        time_ns,
+                        Sent(q.time_ns - 50_000, p.epoch, p.first - 1, messages, b""),
+                    )
         channels.append(expect(sent, [got for line in lines for got in line], resent))
         for line, got in enumerate(lines):
             recorded[line] += [
@@ -196,7 +206,15 @@ def attempt(rng, feed, t):
         recorded = [recorded[0] + recorded[1]]
     files, wrong = [], clock(rng, t, max(time_ns for time_ns, _ in recorded[0]) + 1)
     for name, records in zip("ab", map(sorted, recorded), strict=False):
-        records = [(wrong(ns) if name == "b" else ns, packet) for ns, packet in records]
+        records = [
+            (
+                wrong(ns)
+                if name == t["wrong_clock"] and len(recorded[-1]) and len(recorded) > 1
+                else ns,
+                packet,
+            )
+            for ns, packet in records
+        ]
         cuts = sorted(
             {0, *(rng.randrange(len(records) or 1) for _ in range(t["cuts"])), len(records)}
         )
@@ -207,7 +225,7 @@ def attempt(rng, feed, t):
 
 
 def day(seed, feed, **traits):
-    """A day of "MoldUDP64", "OPRA" or "Cboe", which tells no time. Cutting is drawn last."""
+    """A day of "MoldUDP64", "OPRA" or "Cboe", which tells no time."""
     rng = random.Random(f"{feed} {seed}")
     choices = {
         "start_ns": [T0, T0, T0, T0 - OPEN_NS - 100 * MS],  # the last runs over midnight
@@ -228,6 +246,8 @@ def day(seed, feed, **traits):
         "clock": ["true", "offset", "step", "drift"],
         "cuts": [0, 1, 3, 8],
         "overlap": [0, 0, 7],
+        "cut_anew": [False, True],
+        "wrong_clock": "ab",
     }
     t = {name: rng.choice(values) for name, values in choices.items()} | traits
     while not (made := attempt(rng, feed, t)):

@@ -4,10 +4,12 @@ import os
 import random
 
 import days
+import numpy as np
 import pandas as pd
 import pytest
 
 import tickcap as tc
+from tickcap.feed import passes
 
 DAYS = int(os.environ.get("DAYS", 60))
 
@@ -30,16 +32,35 @@ def found(feed):
 
 
 def check(day, captures, **options):
-    ours, sent = found(tc.arbitrate(captures, **options)), sorted(day.channels)
-    assert [each[:3] for each in ours] == [each[:3] for each in sent], day.traits
+    ours, sent, t = found(tc.arbitrate(captures, **options)), sorted(day.channels), day.traits
+    assert [each[:3] for each in ours] == [each[:3] for each in sent], t
+    # A corrected clock loses its line's lag, and cannot follow a packet that was held up.
+    allowed_ns = t["lag_ns"] + days.MS + 3 * t["every_ns"] * bool(t["reordering"])
+    for got, true in zip(ours, sent, strict=True):
+        assert np.abs(np.subtract(got.recv, true.recv)).max() <= allowed_ns, t
 
 
 @pytest.mark.parametrize("seed", range(DAYS))
 @pytest.mark.parametrize("feed", ["MoldUDP64", "OPRA"])
 def test_a_day_is_what_was_sent_in_any_order_of_files_and_size_of_batch(feed, seed):
     day, rng = days.day(seed, feed), random.Random(seed)
-    captures = day.captures(rng.choice([900, 1 << 20]))
+    captures = day.captures(rng.choice([2000, 1 << 20]))
     check(day, rng.sample(captures, len(captures)))
+
+
+@pytest.mark.parametrize("seed", range(DAYS // 6))
+@pytest.mark.parametrize("feed", ["MoldUDP64", "OPRA"])
+def test_repeats_and_retransmissions_may_come_from_beyond_the_horizon(feed, seed, monkeypatch):
+    monkeypatch.setattr(passes, "RELEASE_BYTES", 1)
+    day = days.day(seed, feed, every_ns=30 * days.MS, loss=0.02)
+    check(day, day.captures(1500), horizon_ns=400 * days.MS)
+
+
+@pytest.mark.parametrize("seed", range(DAYS // 6))
+def test_a_feed_with_no_time_restarts_by_its_messages(seed):
+    day = days.day(seed, "Cboe", reordering=0, resends=0)
+    ours = found(tc.arbitrate(day.captures()))
+    assert [each[:3] for each in ours] == [each[:3] for each in sorted(day.channels)], day.traits
 
 
 def tables(folder):
@@ -67,7 +88,17 @@ def stored_apart_and_together(folder, day, seed):
 @pytest.mark.parametrize("seed", range(DAYS // 6))
 @pytest.mark.parametrize("feed", ["MoldUDP64", "OPRA"])
 def test_files_stored_one_by_one_give_the_tables_that_they_give_together(tmp_path, feed, seed):
-    day = days.day(seed, feed, start_ns=days.T0)
+    day = days.day(
+        seed, feed, cut_anew=False
+    )  # or `ts` would be that of whichever block came first
     apart, together = stored_apart_and_together(tmp_path, day, seed)
     assert apart == together, day.traits
+    assert len(tc.load(tmp_path / "apart")) == sum(len(each.messages) for each in day.channels)
+
+
+@pytest.mark.parametrize("seed", range(DAYS // 12))
+def test_blocks_that_were_cut_anew_are_stored_once(tmp_path, seed):
+    day = days.day(seed, "OPRA", cut_anew=True, resends=1, shared_loss=0.1, cuts=3)
+    apart, together = stored_apart_and_together(tmp_path, day, seed)
+    assert [gaps for _, gaps in apart] == [gaps for _, gaps in together], day.traits
     assert len(tc.load(tmp_path / "apart")) == sum(len(each.messages) for each in day.channels)

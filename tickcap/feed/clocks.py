@@ -75,7 +75,7 @@ def compared(
     error_ns = abs(recv - np.where(time_ns == NO_TIME, earliest[message], time_ns))
     best = np.full(len(marks), -1)  # for each message, its row on the best clock that has it
     owned = rows_by(clock[marks["span"]]).items()
-    for n, rows in sorted(owned, key=lambda item: _middle(error_ns[item[1]], 0.9)):
+    for n, rows in sorted(owned, key=lambda item: _smoothed(error_ns[item[1]]).max()):
         rows = np.sort(rows[np.unique(message[rows], return_index=True)[1]])  # without repeats
         ours, new = rows[best[message[rows]] >= 0], rows[best[message[rows]] < 0]
         right, best[message[new]] = best[message[ours]], new

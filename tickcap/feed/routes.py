@@ -73,6 +73,7 @@ class Routing:
         lines = [self._lines(stream) for stream in found]
         self.clocks = clocks.compared(survey, self.files, self.line, self.clock, [*self.recordings])
         self.streams = [self._number(*both) for both in zip(found, lines, strict=True)]
+        del self.tracks, survey.marks  # the pass needs neither, and they are large
 
     def _tracks(self) -> Iterator[tuple[Track, tuple[Source, np.ndarray]]]:
         """A track is a source in all the files, whoever sent it; or, with no address, in one."""

@@ -302,7 +302,9 @@ def _by_exchange_time(spans: np.ndarray, found: list[Epoch]) -> np.ndarray:
             settled = max(settled, recent.popleft()[1])
         repeats = bool(role & CONTROL or empty or not first)  # it may come again under its number
         surely = _far_below(first, top) or first <= 1 < top != following
-        restart = surely or first + repeats <= settled
+        restart = (
+            surely or first + repeats <= settled or bool(role & RESET and first + 1 < expected)
+        )
         if restart or (role & RESET and first > expected >= 0):
             found.append(Epoch(now_ns, min(first, 1) if restart else first, restart))
             coming, recent, top, settled, expected = [], deque(), -1, -1, -1
@@ -337,7 +339,7 @@ def _by_arrival(
         straggles = agrees <= 0 and not role & RESET and (agreed > 0 if agreed else continues)
         fell = first < ours if ours else age_ns > PATH_NS or first <= 1 <= old
         below = first < lowest < 2**62 and (_far_below(first, lowest) or age_ns > SECOND_NS)
-        below = below and found[-1].first is None and bool(held)
+        below = bool(held) and ((below and found[-1].first is None) or _far_below(first, ours))
         restart = not straggles and ((agrees < 0 and fell) or (not agrees and below))
         if restart or (role & RESET and ours and not 0 <= ours - first <= 1):
             restart = restart or first < ours

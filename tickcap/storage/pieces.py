@@ -24,6 +24,7 @@ from tickcap.wire.headers import HIGHEST
 from tickcap.wire.packets import NO_TIME, Flow
 
 Ranges = list[list[int]]  # of sequence numbers, inclusive
+BLOCK = 33  # messages, at most, in one of OPRA's
 
 
 def union(ranges: Iterable[list[int]], reach: int = 1) -> Ranges:
@@ -114,8 +115,11 @@ class Piece:
         spans["packets"] = spans["copies"] = spans["timed"] = spans["next"] - spans["first"]
         if not self.ranges:
             spans["first"], spans["first_ns"], spans["last_ns"] = spans["next"], NO_TIME, NO_TIME
-        elif not self.report["lines"] and self.wired:  # a resent block has its first message's time
-            spans["last"] = spans["first"]
+        elif self.report["framing"] == "OPRA" and (
+            self.report["recovered"] or not self.report["lines"]
+        ):
+            # A resent block has the time of its first message, which is too early for the rest.
+            spans["last"] = np.maximum(spans["first"], spans["last"] - BLOCK)
         return spans
 
     @property
