@@ -47,7 +47,9 @@ class Clock(NamedTuple):
         after = np.searchsorted(self.place, place).clip(1, len(self.place) - 1)
         low, high = np.sort([self.ahead_ns[after - 1], self.ahead_ns[after]], axis=0)
         seems = recv - self.recv[0] - np.interp(place, self.place, self.recv - self.recv[0])
-        exact = (recv - time_ns - self.delay_ns[after]).clip(low, high)
+        exact = recv - time_ns - self.delay_ns[after]
+        # Where files overlap, packets from before a step come again after it.
+        exact = np.where(exact < low - PATH_NS, exact, exact.clip(low, high))
         return np.where(time_ns != NO_TIME, exact, np.where(2 * seems < low + high, low, high))
 
 
@@ -74,9 +76,13 @@ def compared(
     np.minimum.at(earliest, message, recv)
     error_ns = abs(recv - np.where(time_ns == NO_TIME, earliest[message], time_ns))
     best = np.full(len(marks), -1)  # for each message, its row on the best clock that has it
-    owned = rows_by(clock[marks["span"]]).items()
-    for n, rows in sorted(owned, key=lambda item: _smoothed(error_ns[item[1]]).max()):
-        rows = np.sort(rows[np.unique(message[rows], return_index=True)[1]])  # without repeats
+    owned = {  # each clock's landmarks, without repeats
+        n: np.sort(rows[np.unique(message[rows], return_index=True)[1]])
+        for n, rows in rows_by(clock[marks["span"]]).items()
+    }
+    for n, rows in sorted(
+        owned.items(), key=lambda item: error_ns[item[1]].clip(max=PATH_NS).mean()
+    ):
         ours, new = rows[best[message[rows]] >= 0], rows[best[message[rows]] < 0]
         right, best[message[new]] = best[message[ours]], new
         if len(ours) >= FEWEST:

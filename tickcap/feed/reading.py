@@ -114,8 +114,9 @@ def in_step(
     """
     spans, captures, recorder = routing.spans, routing.survey.captures, routing.recorder
     behind_ns = np.array([stream.behind_ns for stream in routing.streams], int)[routing.stream]
-    delay_ns = spans["first_recv"] % NO_TIME - spans["first_ns"] - behind_ns
-    late = (routing.line == RETRANSMISSION) & (delay_ns > PATH_NS)
+    delay_ns = spans["longest_ns"] - behind_ns
+    delay_ns -= np.array([clock.ahead_ns.min() for clock in routing.clocks], int)[routing.clock]
+    late = (routing.line == RETRANSMISSION) & (delay_ns > PATH_NS) & (spans["timed"] > 0)
     ahead_ns = np.array([abs(clock.ahead_ns).max() for clock in routing.clocks], int)[routing.clock]
     far = abs(ahead_ns - ahead_ns[np.unique(recorder, return_index=True)[1]][recorder]) > PATH_NS
     reading = recorder << 32 | np.where(late, 1, far * (2 + routing.clock))

@@ -47,6 +47,7 @@ SPAN = np.dtype(
         *((name, "i8") for name in ("first_ns", "last_ns")),  # ...and exchange times, or NO_TIME
         *((name, "i8") for name in ("first_recv", "last_recv")),
         ("next", "i8"),  # the number that should follow
+        ("longest_ns", "i8"),  # from the exchange's time to a packet's receive time
         ("step_back_ns", "i8"),  # the most that the exchange's time fell as the number rose
         *((name, "i8") for name in ("packets", "copies", "timed")),  # `timed` copies have a time
         ("file", "i4"),

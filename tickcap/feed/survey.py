@@ -69,7 +69,7 @@ def _open(span: Any, state: Any, doubts: Doubts, first: int, time_ns: int) -> No
     span["first"] = span["last"] = span["next"] = first
     span["first_ns"] = span["last_ns"] = time_ns
     span["first_recv"] = span["last_recv"] = NO_TIME
-    span["packets"] = span["timed"] = span["copies"] = span["step_back_ns"] = 0
+    span["packets"] = span["timed"] = span["copies"] = span["step_back_ns"] = span["longest_ns"] = 0
     # A straggler's span must not run on into the newer packets around it.
     state["until_ns"] = state["latest_ns"] if time_ns < state["latest_ns"] else NEVER
     for cut_ns in doubts.times_ns[_after(doubts.times_ns, time_ns) :][:1]:
@@ -96,6 +96,7 @@ def _extend(span: Any, first: int, count: int, time_ns: int, recv: int, at: int)
     if recv != NO_TIME:
         span["last_recv"] = recv
         span["first_recv"] = recv if span["first_recv"] == NO_TIME else span["first_recv"]
+        span["longest_ns"] = max(span["longest_ns"], recv - time_ns)
     span["timed"] += count * (time_ns != NO_TIME)
     span["packets"], span["copies"] = span["packets"] + 1, span["copies"] + count
 

@@ -10,8 +10,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tickcap.wire.dates import HOUR_NS
+from tickcap.wire.framing import named
 
 NIGHT_NS = 16 * HOUR_NS  # OPRA's night runs from 19:45 to 11:35, so a longer silence parts two days
+_OPRA = named("OPRA")
 
 
 class Span(NamedTuple):
@@ -30,12 +32,16 @@ class Span(NamedTuple):
 
     def continues(self, earlier: "Span") -> bool:
         silence_ns = self.first_ns - earlier.last_ns
-        if self.stream != earlier.stream:
+        if self.stream != earlier.stream and not self._channels() & earlier._channels():
             ours, theirs = set(self.addresses), set(earlier.addresses)
             elsewhere = ours and theirs and not ours & theirs
             renamed = self.renames and earlier.renames and not elsewhere
             return renamed and self.date == earlier.date and silence_ns >= 0
         return self.date == earlier.date or (self.first > earlier.last and silence_ns < NIGHT_NS)
+
+    def _channels(self) -> set[int | None]:
+        """A stream is named after the first line stored, which may be another on the next date."""
+        return set(map(_OPRA.channel, self.addresses)) - {None}
 
     def shares_numbers(self, earlier: "Span | None") -> bool:
         """Whether the numbering of the span that this one continues runs on."""
