@@ -163,7 +163,8 @@ class Routing:
             self.doubted += range(max(last - LAST, 0), last)
 
         source = self.tracks[next((t for t in tracks if not t.resent), tracks[0])][0]
-        name = title(source.session) or source.flow.address or "unnamed"
+        address = source.flow.address if lines else source.framing.first_line(source.flow.address)
+        name = title(source.session) or address or "unnamed"
         where = source.flow.address or self._first_file(self.recorder[rows[0]])
         self.names.add(name := unique(self.names, name, f"{name}@{where}"))
         timed = (line >= 0) & (np.maximum(spans["first_ns"], spans["first_recv"]) < NO_TIME)

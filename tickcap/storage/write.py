@@ -353,4 +353,5 @@ def _add(feed: Feed, target: Store, date: str | None, writing: Callable[[int], P
         files = [file for job in jobs for file in job.commit(_provenance(feed))]
     added, size = sum(file.rows for file in files), sum(file.bytes for file in files)
     mid_stream = {name: first for job in jobs[::-1] for name, first in job.mid_stream().items()}
-    return Stored(days, added, spill.written - added, len(files), size, mid_stream)
+    new = sum(file.rows for job in jobs for piece in job.pieces for file in piece.files)
+    return Stored(days, added, spill.written - new, len(files), size, mid_stream)

@@ -87,6 +87,11 @@ class Framing:
         """The channel to which the venue's plan gives an "address:port", if it has one."""
         return _plan(self.channels).get(address)
 
+    def first_line(self, address: str) -> str:
+        """The address that the venue's plan lists first for the same channel; or else this one."""
+        plan = _plan(self.channels)
+        return next((first for first in plan if plan[first] == plan.get(address)), address)
+
     @property
     def unit(self) -> str:
         """What one sequence number stands for."""
