@@ -21,7 +21,7 @@ from tickcap.errors import DamageError, TickcapError
 from tickcap.feed.passes import ALWAYS, FOREIGN, Pass, numbered
 from tickcap.feed.routes import Routing, routed
 from tickcap.feed.sorting import Sources
-from tickcap.feed.streams import RETRANSMISSION
+from tickcap.feed.spans import RETRANSMISSION
 from tickcap.feed.survey import Doubts, Survey
 from tickcap.health import Report
 from tickcap.support.several import listed

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tickcap.feed.recorders import File
-from tickcap.feed.streams import PATH_NS, RETRANSMISSION, rows_by
+from tickcap.feed.spans import PATH_NS, RETRANSMISSION, rows_by
 from tickcap.feed.survey import Survey
 from tickcap.wire.copies import ABSENT
 from tickcap.wire.dates import SECOND_NS

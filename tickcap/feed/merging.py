@@ -7,7 +7,7 @@ import numpy as np
 
 from tickcap.arbiter import Arbiter, ConflictError, Messages
 from tickcap.feed.routes import Routing, Stream
-from tickcap.feed.streams import LEFT_OUT, RETRANSMISSION
+from tickcap.feed.spans import LEFT_OUT, RETRANSMISSION
 from tickcap.health import RESENT
 from tickcap.wire.copies import ANNOUNCED, CONTROL, IDLE, Copies
 from tickcap.wire.packets import NO_TIME

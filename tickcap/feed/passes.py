@@ -17,7 +17,7 @@ from tickcap.feed.merging import Merger
 from tickcap.feed.reading import Batch, Part, in_step
 from tickcap.feed.routes import Stream
 from tickcap.feed.sorting import UNKNOWN
-from tickcap.feed.streams import PATH_NS, RETRANSMISSION
+from tickcap.feed.spans import PATH_NS, RETRANSMISSION
 from tickcap.health import LineReport, Report, StreamReport
 from tickcap.support.threads import ahead
 from tickcap.wire import absurd, dates, totalview

@@ -10,7 +10,7 @@ import numpy as np
 from tickcap.feed.clocks import PLACE_BITS
 from tickcap.feed.routes import Routing
 from tickcap.feed.sorting import Sorter
-from tickcap.feed.streams import PATH_NS, RETRANSMISSION, rows_by
+from tickcap.feed.spans import PATH_NS, RETRANSMISSION, rows_by
 from tickcap.wire.capture import Capture
 from tickcap.wire.copies import MALFORMED, Copies, split
 from tickcap.wire.framing import Framing

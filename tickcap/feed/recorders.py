@@ -12,7 +12,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from tickcap.feed.streams import grouped, rows_by
+from tickcap.feed.spans import grouped, rows_by
 from tickcap.feed.survey import Survey, sightings
 from tickcap.wire.capture import Capture
 from tickcap.wire.packets import NO_TIME

@@ -16,7 +16,8 @@ from tickcap.feed import clocks, streams
 from tickcap.feed.clocks import EARLY_NS
 from tickcap.feed.recorders import recorders
 from tickcap.feed.sorting import Source
-from tickcap.feed.streams import RETRANSMISSION, Epoch, Track, grouped, rows_by
+from tickcap.feed.spans import RETRANSMISSION, Epoch, grouped, rows_by
+from tickcap.feed.streams import Track
 from tickcap.feed.survey import Survey, sightings
 from tickcap.wire.copies import IDLE
 from tickcap.wire.dates import DAY_NS

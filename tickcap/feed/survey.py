@@ -15,7 +15,7 @@ import numpy as np
 
 from tickcap.errors import DamageError
 from tickcap.feed.sorting import CORRUPT, MAX_SOURCES, Sorter, Sources
-from tickcap.feed.streams import JITTER_NS, LANDMARK, SPAN
+from tickcap.feed.spans import JITTER_NS, LANDMARK, SPAN
 from tickcap.support.jit import index, inline, kernel, scratch
 from tickcap.support.threads import in_parallel
 from tickcap.wire import absurd

@@ -11,7 +11,7 @@ from tickcap.errors import TickcapError
 from tickcap.feed import Feed
 from tickcap.feed.decoder import Naming
 from tickcap.feed.routes import Routing, Stream
-from tickcap.feed.streams import LEFT_OUT
+from tickcap.feed.spans import LEFT_OUT
 from tickcap.health import StreamReport
 from tickcap.storage import keeping, parquet
 from tickcap.storage.log import Store

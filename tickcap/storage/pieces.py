@@ -17,7 +17,7 @@ import numpy as np
 from tickcap.arbiter import WILD_JUMP
 from tickcap.errors import TickcapError
 from tickcap.feed import streams
-from tickcap.feed.streams import LANDMARK, SPAN
+from tickcap.feed.spans import LANDMARK, LEFT_OUT, SPAN, grouped, rows_by
 from tickcap.wire.copies import RESET
 from tickcap.wire.dates import FOREVER
 from tickcap.wire.headers import HIGHEST
@@ -195,7 +195,7 @@ def joined(pieces: list[Piece]) -> list[list[Piece]]:
         names |= {old: names[piece.name] for old in names if names[old] in same} if same else {}
     for piece in pieces:
         piece.name = names[piece.name]
-    return streams.grouped(sorted(pieces, key=lambda p: (p.first_ns, p.name)), lambda p: p.name)
+    return grouped(sorted(pieces, key=lambda p: (p.first_ns, p.name)), lambda p: p.name)
 
 
 def numberings(pieces: list[Piece]) -> list[Epoch]:
@@ -205,8 +205,8 @@ def numberings(pieces: list[Piece]) -> list[Epoch]:
     spans = np.concatenate(tracks)
     labels, found = streams.epochs(spans, owner, np.empty(0, LANDMARK))
     epochs = [Epoch(pieces[0].name, n, each.first, [], []) for n, each in enumerate(found)]
-    for rows in streams.rows_by(owner << 32 | labels + 1).values():
-        if (label := labels[rows[0]]) != streams.LEFT_OUT:
+    for rows in rows_by(owner << 32 | labels + 1).values():
+        if (label := labels[rows[0]]) != LEFT_OUT:
             piece, n = pieces[owner[rows[0]]], rows - np.searchsorted(owner, owner[rows[0]])
             part = (
                 piece.part(piece.ranges[n[0]][0], piece.ranges[n[-1]][1]) if piece.times else piece

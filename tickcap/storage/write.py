@@ -24,7 +24,8 @@ from tickcap.arbiter import NEARBY
 from tickcap.errors import TickcapError
 from tickcap.feed import Feed, as_feed
 from tickcap.feed.routes import unique
-from tickcap.feed.streams import LANDMARK, Track, grouped, streams
+from tickcap.feed.spans import LANDMARK, grouped
+from tickcap.feed.streams import Track, streams
 from tickcap.storage import keeping, parquet
 from tickcap.storage.incoming import Incoming, take_in
 from tickcap.storage.log import DayLog, Store, digest
