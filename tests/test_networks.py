@@ -379,3 +379,17 @@ def test_more_lines_and_files_than_descriptors_are_read(tmp_path, suffix):
     few = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 256))
     done = command("lines", tmp_path, "--json", preexec_fn=few)
     assert json.loads(done.stdout)["messages"] == 300 * 160, done.stderr
+
+
+@pytest.mark.parametrize("offset_ns", [0, -T0 + 400 * 86_400 * S])
+def test_lines_that_are_batched_differently_or_misdated_show_no_restart(offset_ns):
+    def batched(size):
+        groups = [ITCH[at : at + size] for at in range(0, 400, size)]
+        return [
+            (g[-1][0], mold("DAY", 1 + n * size, [p[22:] for _, p in g]))
+            for n, g in enumerate(groups)
+        ]
+
+    a, b = line(batched(1), A, lose={7, 90}), line(batched(16), B, offset_ns + 20_000, {11})
+    found = tc.arbitrate([capture(a, "a.pcap"), capture(b, "b.pcap")]).report
+    assert (found.messages, found.missing, found.restarts, len(found.streams)) == (400, 0, 0, 1)

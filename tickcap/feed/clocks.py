@@ -15,7 +15,7 @@ from tickcap.feed.recorders import File
 from tickcap.feed.spans import PATH_NS, RETRANSMISSION, rows_by
 from tickcap.feed.survey import Survey
 from tickcap.wire.copies import ABSENT
-from tickcap.wire.dates import SECOND_NS
+from tickcap.wire.dates import HOUR_NS, SECOND_NS
 from tickcap.wire.packets import NO_TIME
 
 EARLY_NS = 10**6  # the exchange's own clock may be wrong by about this much, and a path may vary
@@ -74,35 +74,31 @@ def compared(
     message = np.unique(marks["digest"], return_inverse=True)[1]
     recv, time_ns, earliest = marks["recv"].copy(), marks["time_ns"], np.full(len(marks), NO_TIME)
     np.minimum.at(earliest, message, recv)
-    error_ns = abs(recv - np.where(time_ns == NO_TIME, earliest[message], time_ns))
+    delay_ns = recv - np.where(time_ns == NO_TIME, earliest[message], time_ns)
     best = np.full(len(marks), -1)  # for each message, its row on the best clock that has it
     owned = {  # each clock's landmarks, without repeats
         n: np.sort(rows[np.unique(message[rows], return_index=True)[1]])
         for n, rows in rows_by(clock[marks["span"]]).items()
     }
-    for n, rows in sorted(
-        owned.items(), key=lambda item: error_ns[item[1]].clip(max=PATH_NS).mean()
-    ):
-        ours, new = rows[best[message[rows]] >= 0], rows[best[message[rows]] < 0]
+    for n in sorted(owned, key=lambda n: abs(delay_ns[owned[n]]).clip(max=PATH_NS).mean()):
+        seen = best[message[owned[n]]] >= 0
+        ours, new = owned[n][seen], owned[n][~seen]
         right, best[message[new]] = best[message[ours]], new
         if len(ours) >= FEWEST:
             shared = recordings[n][:2] == recordings[clock[marks["span"][right[0]]]][:2]
-            early = (
-                _middle(recv[ours] - np.where(time_ns == NO_TIME, recv, time_ns)[ours]) < -EARLY_NS
-            )
+            early = _middle(delay_ns[ours]) < -EARLY_NS
             ahead_ns, path_ns = _ahead_ns(recv[ours] - recv[right], shared, early)
-            delay_ns = _smoothed(recv[right] - time_ns[ours]) + path_ns
-            found[n] = Clock(ahead_ns, path_ns, places(files, marks[ours]), recv[right], delay_ns)
+            usual_ns = _smoothed(recv[right] - time_ns[ours]) + path_ns
+            found[n] = Clock(ahead_ns, path_ns, places(files, marks[ours]), recv[right], usual_ns)
             recv[new] = found[n].corrected(places(files, marks[new]), recv[new], time_ns[new])
+            # TotalView's time of day took its date from this clock, which may have another.
+            misdated_ns = round(_middle(time_ns[ours] - time_ns[right]) / HOUR_NS) * HOUR_NS
             own = np.flatnonzero(clock == n)
             for end, at in (("first", "at"), ("last", "last_at")):
-                times = spans[f"{end}_recv"][own], spans[f"{end}_ns"][own]
-                spans[f"{end}_recv"][own] = found[n].corrected(
-                    places(files, spans[own], at), *times
-                )
-                # TotalView's time of day took its date from this clock, which may have another.
-                misdated_ns = _middle(time_ns[ours] - time_ns[right])
-                spans[f"{end}_ns"][own] -= misdated_ns * (times[1] != NO_TIME)
+                received, sent = spans[f"{end}_recv"], spans[f"{end}_ns"]
+                place = places(files, spans[own], at)
+                received[own] = found[n].corrected(place, received[own], sent[own])
+                sent[own] -= misdated_ns * (sent[own] != NO_TIME)
     return found
 
 

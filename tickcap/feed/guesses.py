@@ -114,4 +114,5 @@ class Placer:
             highest = span["next"] if span["last_ns"] + BLOCK_NS < times[0] else first - 1
             return epoch - bool(goes_on and highest > reached)
         nearer = epoch and abs(first - numbers[began - 1]) < first - reached
-        return epoch - bool(nearer and (goes_on or now_ns - times[began] < PATH_NS))
+        recent = first - reached > REORDERING if goes_on else now_ns - times[began] < PATH_NS
+        return epoch - bool(nearer and recent)

@@ -61,12 +61,8 @@ class Pass:
     """The state of one reading."""
 
     def __init__(self, feed: "Feed", report: Report) -> None:
-        self.feed, self.routing, self.report, self.window = (
-            feed,
-            feed.routing,
-            report,
-            feed.window(),
-        )
+        self.feed, self.routing = feed, feed.routing
+        self.report, self.window = report, feed.window()
         self.skipped = Counter[str]()
         self.age_ns = feed.horizon_ns  # the horizon in force, which the cap in bytes can shorten
         self.shortened = False  # whether it ever has
@@ -76,9 +72,7 @@ class Pass:
             raise TickcapError(f"more than {MAX_STREAMS} streams: choose some with --only")
         # Retransmissions of a channel that has no line here are left out, unless there is no other.
         every = not any(stream.lines for stream in streams)
-        kept = {
-            n: Merger(each, self.routing) for n, each in enumerate(streams) if each.lines or every
-        }
+        kept = {n: Merger(s, self.routing) for n, s in enumerate(streams) if s.lines or every}
         self.mergers = dict(sorted(kept.items(), key=lambda item: item[1].began_ns[0]))
         self.lines = {n: self._expect(streams[n]) for n in self.mergers}
 
@@ -89,10 +83,8 @@ class Pass:
         report.behind_ns = stream.behind_ns if abs(stream.behind_ns) > PATH_NS else 0
         self.report.streams[stream.name] = report
         for column, (name, clock) in enumerate(stream.lines.items()):
-            ahead_ns = routing.clocks[clock].ahead_ns
-            report.lines[name] = LineReport(
-                name, column, clock_offset_ns=int(max(ahead_ns, key=abs))
-            )
+            ahead_ns = int(max(routing.clocks[clock].ahead_ns, key=abs))
+            report.lines[name] = LineReport(name, column, clock_offset_ns=ahead_ns)
         lines, spans = [*report.lines.values(), report.resent], routing.spans[stream.rows]
         columns = routing.line[stream.rows], spans["file"], spans["source"]
         for line, file, source in dict.fromkeys(zip(*(c.tolist() for c in columns), strict=True)):

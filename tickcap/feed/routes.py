@@ -79,12 +79,13 @@ class Routing:
     def _tracks(self) -> Iterator[tuple[Track, tuple[Source, np.ndarray]]]:
         """A track is a source in all the files, whoever sent it; or, with no address, in one."""
         spans, marks, sources = self.spans, self.survey.marks, self.survey.sources
-        busy = np.unique(spans["source"][spans["role"] & IDLE == 0]).tolist()
+        busy = set(spans["source"][spans["role"] & IDLE == 0].tolist())
         hosts = {sources[n].flow: sources[n] for n in busy}  # of packets that name no session
         sources = [s if n in busy else hosts.get(s.flow, s) for n, s in enumerate(sources)]
         sources = [s._replace(flow=s.flow._replace(source="")) for s in sources]
         ranked = sorted(set(sources), key=lambda s: (s.resent, s.flow, s.session, s.framing.name))
-        rank = np.array([ranked.index(source) for source in sources], int)[spans["source"]]
+        ranks = {source: n for n, source in enumerate(ranked)}
+        rank = np.array([ranks[source] for source in sources], int)[spans["source"]]
         by_file = np.array([not source.flow.address for source in ranked], bool)[rank]
         track = np.unique(rank << 32 | by_file * spans["file"], return_inverse=True)[1]
         marked = rows_by(track[marks["span"]])
@@ -100,6 +101,7 @@ class Routing:
         for a, b in sightings(digests, owner):
             alike.update(zip(owner[a].tolist(), owner[b].tolist(), strict=True))
         found = streams.streams(tracks, [(tracks[a], tracks[b]) for a, b in sorted(alike)], pairs)
+        # A lone track or a retransmission may share messages with another, but no landmark.
         for kin in grouped(found, lambda stream: (stream[0].framing, stream[0].session)):
             for stream in kin if len(kin) > 1 else ():
                 for track in stream:
@@ -128,10 +130,8 @@ class Routing:
                     name = source.flow.address or self._first_file(recorder)
                     names[unique(names, name)] = self._clock(*at, beside[at])
                 line = lines.get((source, recorder), RETRANSMISSION)
-                self.line[rows[some]] = line
-                self.clock[rows[some]] = (
-                    self._clock(*at, 1) if line < 0 else [*names.values()][line]
-                )
+                clock = self._clock(*at, 1) if line == RETRANSMISSION else [*names.values()][line]
+                self.line[rows[some]], self.clock[rows[some]] = line, clock
         return names
 
     def _first_file(self, recorder: int) -> str:

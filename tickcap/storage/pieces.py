@@ -107,17 +107,13 @@ class Piece:
         ranges = self.ranges if self.times else [[self.first, self.last]]  # as in format 1
         spans = np.zeros(len(ranges), SPAN)
         spans["first"], spans["last"] = np.array(ranges, object).clip(max=HIGHEST).T
-        spans["first_ns"], spans["last_ns"] = np.array(
-            self.times or [[self.first_ns, self.last_ns]]
-        ).T
-        spans["first_recv"], spans["last_recv"] = spans["first_ns"], spans["last_ns"]
+        times = np.array(self.times or [[self.first_ns, self.last_ns]]).T
+        spans["first_ns"], spans["last_ns"] = spans["first_recv"], spans["last_recv"] = times
         spans["next"], spans["role"][0] = spans["last"] + 1, RESET * self.restarts
         spans["packets"] = spans["copies"] = spans["timed"] = spans["next"] - spans["first"]
         if not self.ranges:
             spans["first"], spans["first_ns"], spans["last_ns"] = spans["next"], NO_TIME, NO_TIME
-        elif self.report["framing"] == "OPRA" and (
-            self.report["recovered"] or not self.report["lines"]
-        ):
+        elif self.report["framing"] == "OPRA" and (self.report["recovered"] or self.resent([])):
             # A resent block has the time of its first message, which is too early for the rest.
             spans["last"] = np.maximum(spans["first"], spans["last"] - BLOCK)
         return spans
@@ -137,11 +133,10 @@ class Piece:
         kept = [n for n, (first, last) in enumerate(self.ranges) if low <= last and first <= high]
         ranges = [[max(self.ranges[n][0], low), self.ranges[n][1]] for n in kept]
         times = [self.times[n] for n in kept]
-        ends = [
-            gap for gap in self.gaps if gap[1] < self.first >= low or gap[0] > self.last <= high
-        ]
+        head, tail = low <= self.first, self.last <= high  # whether it keeps the gaps at its ends
+        ends = [g for g in self.gaps if (head and g[1] < self.first) or (tail and g[0] > self.last)]
         part = replace(self, ranges=ranges, times=times, gaps=ends, whole=self)
-        part.opens &= low <= self.first
+        part.opens &= head
         part.first_ns, part.last_ns = np.min(times or 0).item(), np.max(times or 0).item()
         return part
 
@@ -207,10 +202,10 @@ def numberings(pieces: list[Piece]) -> list[Epoch]:
     epochs = [Epoch(pieces[0].name, n, each.first, [], []) for n, each in enumerate(found)]
     for rows in rows_by(owner << 32 | labels + 1).values():
         if (label := labels[rows[0]]) != LEFT_OUT:
-            piece, n = pieces[owner[rows[0]]], rows - np.searchsorted(owner, owner[rows[0]])
-            part = (
-                piece.part(piece.ranges[n[0]][0], piece.ranges[n[-1]][1]) if piece.times else piece
-            )
+            part = pieces[owner[rows[0]]]
+            if part.times:
+                first, last = rows[[0, -1]] - np.searchsorted(owner, owner[rows[0]])
+                part = part.part(part.ranges[first][0], part.ranges[last][1])
             epochs[label].pieces += [part] * bool(part.ranges)
             epochs[label].missed += part.gaps
     return [epoch for epoch in epochs if epoch.pieces]
@@ -225,13 +220,9 @@ def epochs(pieces: list[Piece]) -> list[Epoch]:
     for epoch in (epoch for stream in joined(pieces) for epoch in numberings(stream)):
         lines = [piece for piece in epoch.pieces if not piece.resent(pieces)]
         if lined and epoch.began is None:
-            lowest = min(
-                (min([p.first, *(gap[0] for gap in p.gaps)]) for p in lines), default=2**64
-            )
+            lowest = min([2**64, *(first for p in lines for first, _ in p.ranges + p.gaps)])
             epoch.pieces = [p for piece in epoch.pieces if (p := piece.part(lowest, 2**64)).ranges]
-            epoch.missed = [
-                [max(first, lowest), last] for first, last in epoch.missed if last >= lowest
-            ]
+            epoch.missed = [[max(a, lowest), b] for a, b in epoch.missed if b >= lowest]
         found += [epoch] * bool(epoch.pieces)
     return found
 

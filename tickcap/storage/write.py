@@ -77,11 +77,10 @@ class _Merge:
         ranges, beside = [], []  # the stored numbers that it has too, and the pieces that have them
         for epoch in numberings([*stored, new.piece]) if stored else ():
             for ours in (part for part in epoch.pieces if new.piece in (part, part.whole)):
-                theirs = [part for part in epoch.pieces if part is not ours]
+                near = (p for p in epoch.pieces if p.first <= ours.last and ours.first <= p.last)
+                theirs = [part for part in near if part is not ours]
                 ranges += holes(holes(ours.ranges) + holes([r for p in theirs for r in p.ranges]))
-                beside += [
-                    p.whole or p for p in theirs if p.first <= ours.last and ours.first <= p.last
-                ]
+                beside += [part.whole or part for part in theirs]
         self.ranges, stored = np.array(union(ranges), np.uint64), list(dict.fromkeys(beside))
         self.files: dict[int | str, list[File]] = {}
         for file in (file for piece in stored for file in piece.files):
@@ -174,15 +173,12 @@ class _Known(Track):
         instruments, found = bool(ours.keys & theirs.keys), None
         elsewhere = bool(ours.addresses and theirs.addresses)
         for new, old in product(ours.new, theirs.pieces) if instruments or not elsewhere else ():
-            if not (numbers := shared_numbers(new.piece, old)):
-                continue
-            if any(
-                (row := new.heap.find(*numbers))[new.heap.decoder.partition].tolist()
-            ):  # a control shows nothing
-                found = found or bool(_Merge(self.day, new, theirs.pieces).holds(row).all())
-        if found is not None and not (
-            self.unicast or other.unicast
-        ):  # another feed of the same instruments is refused as it is stored
+            if not found and (numbers := shared_numbers(new.piece, old)):
+                row = new.heap.find(*numbers)
+                if any(row[new.heap.decoder.partition].tolist()):  # a control shows nothing
+                    found = bool(_Merge(self.day, new, theirs.pieces).holds(row).all())
+        if found is not None and not (self.unicast or other.unicast):
+            # Another feed of the same instruments is let through, to be refused as it is stored.
             return found or (None if instruments and not elsewhere else False)
         far = max(ours.lowest - theirs.next, theirs.lowest - ours.next) > NEARBY
         if far and ours.keys and not instruments and directory(theirs.pieces):
@@ -208,9 +204,7 @@ class _Addition:
         stored, matches = list(tracks), dict[str, tuple[str, list[Piece]]]()
         for new in grouped(self.incoming, lambda new: new.stream):
             tracks.append(_Known(day, [each.piece for each in new], new, new[0].piece.session))
-        alike = [
-            (a, b) for a, b in product(stored, tracks[len(stored) :]) if a.session == b.session
-        ]
+        alike = [(a, b) for a, b in product(stored, tracks) if b.new and a.session == b.session]
         taken = {track.pieces[0].name for track in stored}
         for stream in streams(tracks, alike):
             old = [track.pieces for track in stream if not track.new]
@@ -252,30 +246,22 @@ class _Addition:
                 self.progress(sum(end - first for first, end in band) * merge.decoder.row.itemsize)
         if self.day.store.keep == "best":
             merge.check_dropped(sum(file.rows for file in files), name)
-        joins = (
-            {"joins": sorted(others)}
-            if (others := {piece.name for piece in stored} - {name})
-            else {}
-        )
-        return replace(new.piece, name=name, files=files, report=new.piece.report | joins)
+        report = new.piece.report | {"joins": sorted({piece.name for piece in stored} - {name})}
+        return replace(new.piece, name=name, files=files, report=report)
 
     def has_news(self) -> bool:
         """Even without a new row, a capture may show a loss at the tail, or explain a jump.
 
         It may also bring numbers whose quotes were all dropped.
         """
-        before, after = (
-            [
-                (e.stream, e.opens, e.first, e.last, e.gaps)
-                for stream in joined(self.day.pieces() + added)
-                for e in numberings(stream)
-            ]
-            for added in ([], self.pieces)
-        )
-        known = [(piece.name, piece.gaps) for piece in self.day.pieces()]
-        if any(not p.ranges and (p.name, p.gaps) not in known for p in self.pieces):
-            return True  # a heartbeat, which a later capture may need
-        return any(piece.files for piece in self.pieces) or before != after
+
+        def known(pieces: list[Piece]) -> tuple[list[Any], set[Any]]:
+            found = [epoch for stream in joined(pieces) for epoch in numberings(stream)]
+            heartbeats = {(piece.name, *piece.gaps[0]) for piece in pieces if not piece.ranges}
+            return [(e.stream, e.opens, e.first, e.last, e.gaps) for e in found], heartbeats
+
+        rows, stored = any(piece.files for piece in self.pieces), self.day.pieces
+        return rows or known(stored()) != known(stored() + self.pieces)
 
     def commit(self, provenance: Json) -> list[File]:
         while self.has_news():
