@@ -110,17 +110,18 @@ def _pcap(file: BinaryIO, spool: BinaryIO, found: Iterator[tuple[Datagrams, Any]
         times = np.maximum.accumulate(np.maximum(packets.time, since_ns))
         runs.append((int(times[0]), spool.tell()))
         latest[address], records = int(times[-1]), as_pcap(packets, 0, address)
-        pickle.dump((records, packets.size + PCAP_RECORD, times), spool)
+        pickle.dump((records, packets.size + PCAP_RECORD, times), spool, pickle.HIGHEST_PROTOCOL)
     file.write(PCAP_HEADER)
     waiting: list[Datagrams] = []
     for (_, at), (until_ns, _) in pairwise([*sorted(runs), (dates.FOREVER, 0)]):
         spool.seek(at)
         data, size, times = pickle.load(spool)
+        if not waiting and times[-1] <= until_ns:  # as always with one stream
+            file.write(data.data)
+            continue
         waiting.append(Datagrams(data, np.cumsum(size) - size, size, times))
         due = [each.pick(each.time < until_ns).behind() for each in waiting]
-        waiting = [
-            each.pick(each.time >= until_ns) for each in waiting if each.time[-1] >= until_ns
-        ]
+        waiting = [w.pick(w.time >= until_ns) for w in waiting if w.time[-1] >= until_ns]
         data, _, size, times = map(np.concatenate, zip(*due, strict=True))
         together = Datagrams(data, np.cumsum(size) - size, size, times)
         file.write(together.pick(np.argsort(times, kind="stable")).behind().data.data)
