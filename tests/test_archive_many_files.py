@@ -12,6 +12,7 @@ from test_pcap import ethernet, ipv4, pcap, udp
 
 import tickcap as tc
 from tickcap import archive
+from tickcap.archive import block
 from tickcap.wire.files import rec
 from tickcap.wire.framing import mold
 from tickcap.wire.totalview import encode
@@ -69,7 +70,7 @@ def test_ten_times_the_files_take_few_descriptors_and_little_more_memory(tmp_pat
     assert all(many[job] <= 1.5 * few[job] for job in JOBS), (few, many)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="its job reads /proc")
 def test_more_files_than_descriptors_may_be_under_way_at_once(tmp_path):
     (tmp_path / "in").mkdir()
     for channel in range(300):
@@ -78,6 +79,19 @@ def test_more_files_than_descriptors_may_be_under_way_at_once(tmp_path):
     job = LIMITED.format(JOBS["pack"])
     subprocess.run([sys.executable, "-c", job], cwd=tmp_path, check=True)
     assert archive.unpack_bytes((tmp_path / "a.tcap").read_bytes()) == contents(tmp_path / "in")
+
+
+def test_rotated_files_are_read_without_going_back_through_the_archive(monkeypatch):
+    files = [
+        tc.Capture.of(f"{line}{turn}.pcap", rotated(turn, delay_us))
+        for line, delay_us in (("a", 20), ("b", 50))
+        for turn in range(30)
+    ]
+    packed, decode, decoded = archive.pack_bytes(files, 1 << 14), block.decode, []
+    monkeypatch.setattr(block, "decode", lambda *args: decoded.append(args) or decode(*args))
+    read = {each.name: each.read_bytes() for each in archive.members(packed)}
+    assert read == {each.name: each.read_bytes() for each in files}
+    assert len(decoded) == len(set(decoded)) > 4
 
 
 def test_there_is_no_limit_on_the_number_of_files():

@@ -58,7 +58,8 @@ def feeds(framing: Framing | None = None) -> np.ndarray:
     found["marks"][..., -1] = 255  # a feed with fewer marks is left some that any byte fits
     for key in rows[0]:
         for number, row in enumerate(rows):
-            found[key][number, *map(slice, np.shape(row[key]))] = row[key]
+            corner: Any = (number, *map(slice, np.shape(row[key])))
+            found[key][corner] = row[key]
     return found
 
 

@@ -198,6 +198,9 @@ def members(
     Times are written as for `tickcap.load`, and `end` is left out. Only the blocks needed are
     decoded, and lines that are read in step share them. A damaged file gives all that is sound,
     and then raises a `DamageError`. `captures_only` leaves out such files as a README.
+
+    They come in the order of their first blocks, so that reading short files one after another
+    does not go back and forth through the archive.
     """
     archive, lock = Opened(path, start, end, salvage=True), threading.Lock()
     decode = lru_cache(4)(archive.decode)  # lines in step are at most a block or two apart
@@ -221,7 +224,8 @@ def members(
         known = any(part.format and part.size for part in archive.files[name].values())
         return known or Path(name).suffix.lower() in (".pcap", ".pcapng", ".rec", ".itch")
 
-    return [member(name) for name in archive.files if not captures_only or is_capture(name)]
+    names = sorted(archive.files, key=lambda name: min(archive.files[name]))
+    return [member(name) for name in names if not captures_only or is_capture(name)]
 
 
 def _extract(

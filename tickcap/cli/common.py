@@ -39,9 +39,6 @@ FramingName = Annotated[
     typer.Option("--framing", metavar="NAME", help="Such as OPRA or CME, or a .toml description."),
 ]
 Opened = Callable[[], AbstractContextManager["Feed"]]  # what `with_feed_options` gives a command
-HOLD, HORIZON, HORIZON_MB = "500us", "60s", 64
-
-
 Hold = Annotated[str, typer.Option(metavar="TIME", help="A first copy that waits longer is late.")]
 Horizon = Annotated[str, typer.Option(metavar="TIME", help="How long copies are kept to compare.")]
 HorizonMb = Annotated[
@@ -100,9 +97,9 @@ def progress(title: str, total_bytes: int | None = None) -> Iterator[Callable[[i
 @contextmanager
 def open_feed(
     files: Files,
-    hold: Hold = HOLD,
-    horizon: Horizon = HORIZON,
-    horizon_mb: HorizonMb = HORIZON_MB,
+    hold: Hold = "500us",
+    horizon: Horizon = "60s",
+    horizon_mb: HorizonMb = 64,
     only: Only = None,
     pair: Pair = None,
     framing: FramingName = None,

@@ -53,7 +53,7 @@ class Capture:
             if not readable.seekable():
                 return cls._piped(file.name, readable)
             size = readable.seek(0, io.SEEK_END)
-        plain = cls(file.name, partial(_Reopened, file), size, path=str(file))
+        plain = cls(file.name, partial(_Reopened, file), size, path=str(file))  # type: ignore[arg-type]
         plain = replace(plain, jumps=ordinals.beside(file), chunks=MappedChunks)
         if codec := CODECS.get(file.suffix.lower()):
             return replace(plain, opener=partial(_decompressed, file, codec), chunks=Chunks)
