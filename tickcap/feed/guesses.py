@@ -110,9 +110,11 @@ class Placer:
         began = epochs.searchsorted(epoch)
         goes_on = later < len(times) and epochs[later] == epoch
         reached = numbers[later] if goes_on else passed + REORDERING
-        if resent and span["timed"]:
+        if epoch and numbers[began - 1] < numbers[began] > first:  # from before a jump
+            return epoch - 1
+        if resent and span["timed"] and goes_on:
             highest = span["next"] if span["last_ns"] + BLOCK_NS < times[0] else first - 1
-            return epoch - bool(goes_on and highest > reached)
+            return epoch - bool(highest > reached)
         nearer = epoch and abs(first - numbers[began - 1]) < first - reached
         recent = first - reached > REORDERING if goes_on else now_ns - times[began] < PATH_NS
         return epoch - bool(nearer and recent)

@@ -190,6 +190,7 @@ def epochs(
     opening = spans[np.argmin(np.where(dated, spans["first_ns"], NO_TIME))]
     last = spans["first_recv"] < spans["first_recv"].min(where=dated, initial=NO_TIME) * dated.any()
     last &= (spans["first_ns"] == NO_TIME) & far_below(opening["first"], spans["first"])
+    last &= np.diff(lines, prepend=RETRANSMISSION) != 0  # the first span of its line
     spans["first_ns"][last] = spans["last_ns"][last] = opening["first_ns"] - 1
     sure = (lines != RETRANSMISSION) | (lines == RETRANSMISSION).all()
     sure &= (spans["role"] & IDLE == 0) & (spans["first_ns"] != NO_TIME)
