@@ -16,6 +16,8 @@ from tickcap.live.drill import MS, Drill
 from tickcap.live.fanout import Hub
 from tickcap.live.protocol import Update, parse_request
 
+TRAVEL_NS = MS // 10  # between a client and its server, each way: they share a data centre
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -91,7 +93,7 @@ class Connection:
     def write(self, data: bytes | str) -> None:
         """Send a frame or, as text, the reason for hanging up."""
         viewer, self.unread = self.viewer, self.unread + len(data)
-        sent_ns = viewer.station.work() + viewer.travel_ns
+        sent_ns = viewer.station.work() + TRAVEL_NS
         self.answered_ns = min(self.answered_ns, sent_ns)
         self.free_ns = max(sent_ns, self.free_ns) + int(len(data) * 1e9 / viewer.bytes_per_s)
         self.drill.at(self.free_ns, partial(self._read, data))
@@ -127,11 +129,10 @@ class Viewer:
         retry: Callable[[int], int] | None = None,
         timeout_ns: int | None = None,
         buffer_bytes: int = 16_000,
-        travel_ns: int = MS // 10,
     ) -> None:
         self.station, self.drill = station, station.drill
         self.client = client if isinstance(client, Client) else Client(client)
-        self.bytes_per_s, self.buffer_bytes, self.travel_ns = bytes_per_s, buffer_bytes, travel_ns
+        self.bytes_per_s, self.buffer_bytes = bytes_per_s, buffer_bytes
         self.retry, self.timeout_ns = retry, timeout_ns
         self.listeners: list[Callable[[list[Update], int], object]] = []
         self.reasons: list[tuple[int, str]] = []  # when and why each connection ended
@@ -142,7 +143,7 @@ class Viewer:
     def connect(self) -> None:
         self.link = link = Connection(self)
         request = partial(self.station.request, link, self.client.request())
-        self.drill.at(self.drill.now_ns + self.travel_ns, request)
+        self.drill.at(self.drill.now_ns + TRAVEL_NS, request)
         if self.timeout_ns:
             self.drill.at(self.drill.now_ns + self.timeout_ns, partial(self._give_up, link))
 
@@ -150,7 +151,7 @@ class Viewer:
         """End the connection, and make no new one for `down_ns`."""
         if self.link:
             now_ns, link, self.link = self.drill.now_ns, self.link, None
-            self.drill.at(now_ns + self.travel_ns, partial(self.station.hub.leave, link))
+            self.drill.at(now_ns + TRAVEL_NS, partial(self.station.hub.leave, link))
             self.reasons.append((now_ns, reason))
             self.tell(self.client.dropped())
             if self.retry:

@@ -160,15 +160,12 @@ def measure(
         raise TickcapError(f"the sample must be from 1,000 to 10,000,000 messages, not {sample}")
     if not 0 < hours <= 24:
         raise TickcapError(f"a trading day has more than 0 and at most 24 hours, not {hours}")
-    sampled = Sample(as_feed(source), int(sample), decode)
+    sampled = Sample(feed := as_feed(source), int(sample), decode)
     if not sampled.whole.messages:
-        raise TickcapError(
-            f"{sampled.feed.captures[0].name} has packets, but no message to measure"
-        )
+        raise TickcapError(f"{feed.captures[0].name} has packets, but no message to measure")
 
     trials = Trials(sampled, sampled.whole, named=bool(named))
-    keys = [key for key in named or KEYS if not trials.why_not(key)]
-    whole = trials.sizes(progress(keys))
+    whole = trials.sizes(progress([key for key in named or KEYS if not trials.why_not(key)]))
     streams = {
         name: whole if part == sampled.whole else Trials(sampled, part).sizes(named or MAIN)
         for name, part in sampled.streams.items()
@@ -213,7 +210,7 @@ def _days(covered: list[float], hours: float) -> tuple[float, str]:
 
 def _notes(report: Report, whole: Sizes, undecoded: str) -> list[str]:
     streams = report.streams.values()
-    units = {stream.framing.unit if stream.framing else "message" for stream in streams}
+    units = {stream.unit for stream in streams}
     bare = not all(stream.framing for stream in streams)
     lacking = sum(min((line.lost for line in s.lines.values()), default=0) for s in streams)
     lossy, small = lacking > WHOLE_LINE_LOSS * whole.messages, whole.messages < SMALL

@@ -24,7 +24,6 @@ from tickcap.health import Report, StreamReport
 from tickcap.measurement import WHOLE_LINE_LOSS
 from tickcap.measurement.traffic import FIRST_PACKETS, Origin, Traffic, batches, inside
 from tickcap.storage.parquet import SORT_ROWS
-from tickcap.support.grouping import scatter
 from tickcap.support.keys import GOLDEN
 from tickcap.wire.dates import HOUR_NS
 
@@ -163,9 +162,8 @@ class Sample:
                 stream = self.rows[batch.stream]
                 chosen = inside(self.edges, _order(batch))
                 chosen[np.flatnonzero(chosen)[max(room, 0) :]] = False
-                chosen[
-                    :FIRST_PACKETS
-                ] |= not stream.in_time  # every stretch might miss a short stream
+                # A stream's first rows are always taken, since every stretch might miss it.
+                chosen[:FIRST_PACKETS] |= not stream.in_time
                 stream.in_time.append(rows[chosen])
                 stream.in_store.append(rows[samplers[batch.stream].choose(rows)])
                 room -= len(stream.in_time[-1])
@@ -182,10 +180,9 @@ class Sample:
                 # "One line" is the first, unless it lost much and another did better.
                 lines = sorted(stream.lines.values(), key=lambda line: line.loss // WHOLE_LINE_LOSS)
                 first.update({s: weights[s] for s in (lines[0].sources if lines else weights)})
-        units = {stream.framing.unit if stream.framing else "message" for stream in streams}
         return Part(
             sum(stream.messages for stream in streams),
-            "packet" if units == {"packet"} else "message",
+            "packet" if {stream.unit for stream in streams} == {"packet"} else "message",
             {source: n / everyone[source] for source, n in first.items()},
             {source: n / everyone[source] for source, n in every.items()},
             [self.rows[stream.name] for stream in streams if stream.name in self.rows],
@@ -243,10 +240,9 @@ class _StoreSampler:
 
     def _places(self, keys: np.ndarray) -> np.ndarray:
         """Each row's place in the store's order, given the number of its partition."""
-        counts, rows = np.bincount(keys, minlength=len(self.next)), np.arange(len(keys))
-        starts, order, places = np.cumsum(counts) - counts, np.empty_like(rows), np.empty_like(rows)
-        offsets = np.repeat(self.next - starts, counts)
-        scatter(rows, keys, starts, order)
-        places[order] = rows + offsets
+        counts, places = np.bincount(keys, minlength=len(self.next)), np.empty_like(keys)
+        # NumPy sorts keys of 16 bits or fewer by counting.
+        order = np.argsort(keys.astype(np.min_scalar_type(len(counts))), kind="stable")
+        places[order] = np.arange(len(keys)) + (self.next - counts.cumsum() + counts).repeat(counts)
         self.next += counts
         return places

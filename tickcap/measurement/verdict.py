@@ -55,7 +55,7 @@ def _faults(report: Report, lines: list[LineReport], unit: str) -> list[str]:
     for line in lossy[:SHOWN]:
         longest = max((outage.end_ns - outage.start_ns for outage in line.outages), default=0)
         outage = f", with an outage of {time_text(longest)}" if longest else ""
-        faults.append(f"The line {line.name} lost {line.loss:.2%}{outage}.")
+        faults.append(f"{line.name} lost {line.loss:.2%}{outage}.")
     if len(lossy) > SHOWN:
         faults.append(f"In all, {len(lossy):,} of {len(lines):,} lines lost over {WORST_LOSS:.1%}.")
     return faults
