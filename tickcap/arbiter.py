@@ -21,22 +21,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tickcap.errors import TickcapError
-from tickcap.support.jit import (
-    append_bytes,
-    index,
-    inline,
-    kernel,
-    prefetch,
-    rare,
-    same_bytes,
-    scratch,
-)
+from tickcap.support.jit import append_bytes, index, inline, kernel, prefetch, same_bytes, scratch
 from tickcap.wire.copies import ABSENT, ANNOUNCED, Copies
 from tickcap.wire.framing import MOLD, Framing
 from tickcap.wire.packets import NEVER, NO_TIME
 
-WILD_JUMP = 2**32  # a longer jump is suspect until another packet confirms it...
-NEARBY = 1000  # ...with a number no further away than this
+# No outage loses four billion messages, but one wrong high bit seems to. So a longer jump is
+# suspect until another packet confirms it, with a number at most a few packets' worth away.
+WILD_JUMP, NEARBY = 2**32, 1000
 SHORT_HOLE = 1024  # numbers; a hole up to this long gets its rows before its copies come
 
 
@@ -116,7 +108,7 @@ class Arbiter:
         self.stream, self.framing, self.epoch = stream, framing, epoch
         self.lines: list[Any] = []  # sorted, so that a tie goes the same way in any batching
         self.first = self.next = first  # the stream's lowest number; the lowest not yet passed
-        self._began = first
+        self._began = first  # unlike `first`, never inferred from the copies
         self.gaps: list[tuple[int, int]] = []  # inclusive
         self.suspect = 0  # numbers after an unconfirmed wild jump; known after `finish`
         self._window = _Window.empty(0, 0)
@@ -126,6 +118,7 @@ class Arbiter:
 
     @property
     def held_bytes(self) -> int:
+        """Roughly what the rows in use and their messages take, for a caller that bounds it."""
         return (self._tail - self._head) * (32 + 8 * len(self.lines)) + self._used - self._passed
 
     def add(self, copies: Copies, line: Any = 0) -> np.ndarray:
@@ -185,6 +178,7 @@ class Arbiter:
         if self._tail + rows <= len(self._window.seq) and self._used + size <= len(self._data):
             return
         held, data = self._window.cut(self._head, self._tail), self._data
+        # Twice what is held and four batches like this one, so that moving is rare.
         self._window = _Window.empty(2 * len(held.seq) + 4 * rows + 64, len(self.lines))
         self._data = scratch(2 * (self._used - self._passed) + 4 * size + 2048, dtype=np.uint8)
         self._head, self._tail, self._passed = 0, len(held.seq), 0
@@ -207,13 +201,14 @@ class Arbiter:
             seen = np.column_stack([after.told, after.times])  # one packet fills these alike
             next_packet = (seen[1:] != seen[:-1]).any(axis=1) & (np.diff(after.seq) <= NEARBY)
             second_copy = (seen != NEVER).sum(axis=1) > 1
+            # The highest number of all is never believed, since none could come after it.
             if (next_packet.any() or second_copy.any()) and after.seq[-1] < 2**64 - 1:
                 break
             end = int(jump)
         return end
 
     def _pass(self, holes_ns: int, messages_ns: int, final: bool = False) -> Messages:
-        """Give up on holes shown before `holes_ns`, and give out messages from before the other."""
+        """Give up on holes shown before `holes_ns`; give out messages due before `messages_ns`."""
         held, trusted = self._window.cut(self._head, self._tail), self._trusted()
         expired = _time(held, trusted, holes_ns)
         if self.next is None and expired >= 0:  # no lower number can come now
@@ -226,7 +221,7 @@ class Arbiter:
             found = _gaps(held.cut(0, count), first, np.uint64(reach), gaps)
             self._note(gaps[:found].tolist())
             self.next = int(reach)
-        if final:
+        if final:  # the suspect rows leave too, but show no gap
             count = len(held.seq)
             self.suspect += count - trusted
         self._head += count
@@ -255,28 +250,31 @@ def _put(
     """Put each copy in its row, and list in `others` those whose number has none.
 
     Returns the new tail, the bytes used, the count of others, and the first copy to clash or -1.
+    `index` casts to uint64, the type of the sequence numbers: `jit` says why that matters.
     """
     tail, used, left, last = at.tail, at.used, 0, at.head
     for copy in range(len(copies.seq)):
         number, start, size = copies.seq[copy], copies.start[copy], copies.size[copy]
+        # Ask early for a later copy's bytes. Without this, two lines to records take 6% longer.
         prefetch(copies.data, copies.start[index(min(copy + 48, len(copies.seq) - 1))])
         if number >= at.floor and (tail == at.head or number > w.seq[index(tail - 1)]):
-            if rare(tail > at.head and number - w.seq[index(tail - 1)] > index(1)):
+            # A new highest number takes the next row, after rows for any hole that it shows.
+            if tail > at.head and number - w.seq[index(tail - 1)] > index(1):
                 tail = _leave_room(w, tail, number, len(copies.seq) - copy + left)
             last, tail = tail, tail + 1
             _blank(w, index(last), number)
-        else:
+        else:  # another line's copy, or a late one. It is usually in the row after the last
             found = _find(w.seq, at.head, tail, number, last) if number >= at.floor else -1
-            if rare(found < 0):
+            if found < 0:
                 others[left], left = copy, left + 1
                 continue
             last = found
-            prefetch(buffer, w.start[index(last)] + 1024)
+            prefetch(buffer, w.start[index(last)] + 1024)  # bytes soon to be compared: worth 4%
         row = index(last)
-        if rare(size == ANNOUNCED):
+        if size == ANNOUNCED:
             w.told[row] = min(w.told[row], copies.recv[copy])
             continue
-        if w.size[row] == ANNOUNCED:
+        if w.size[row] == ANNOUNCED:  # the first copy is kept, and the others must equal it
             append_bytes(buffer, used, copies.data, start, size)
             w.start[row], w.size[row], used = used, size, used + size
         elif w.size[row] != size or not same_bytes(buffer, w.start[row], copies.data, start, size):
@@ -290,9 +288,9 @@ def _put(
 @inline
 def _find(seq: np.ndarray, low: int, high: int, wanted: Any, near: int) -> Any:
     """The row of a number that is at most seq[high - 1], or -1. Most rows count up by one."""
+    # Unsigned, the difference wraps round if it is negative, and the sum wraps back.
     guess = index(near) + index(wanted - seq[index(near)])
-    wrong = not index(low) <= guess < index(high) or seq[guess] != wanted
-    if not rare(wrong):
+    if index(low) <= guess < index(high) and seq[guess] == wanted:
         return np.int64(guess)
     while low < high:
         middle = (low + high) // 2
@@ -348,7 +346,7 @@ def _time(w: _Window, trusted: int, holes_ns: int) -> int:
         for line in range(1, w.times.shape[1] - 1):
             first = min(first, w.times[row, line])
         w.recv[row], w.wait[row] = first, max(first - shown, 0)
-        if rare(first == NO_TIME):
+        if first == NO_TIME:  # it came, but its receive time was absurd
             w.recv[row] = w.wait[row] = 0
         if at < trusted:
             shown = min(shown, min(first, w.told[row]))

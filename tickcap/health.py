@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tickcap.arbiter import NEVER, NO_TIME, Messages
-from tickcap.support.jit import index, inline, kernel, rare
+from tickcap.support.jit import index, inline, kernel
 from tickcap.support.markup import Table, element
 from tickcap.support.text import time_text
 from tickcap.wire.capture import Capture
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 PEAK_WINDOWS_NS = {"1ms": 10**6, "100ms": 10**8, "1s": 10**9}
 _WINDOWS = tuple(PEAK_WINDOWS_NS.values())
+# Clocks that keep atomic time (TAI), as PTP does, run 37 s ahead of UTC. This allows for a path.
+TAI_NS = range(36_900_000_001, 38_000_000_000)
+HOLD_COVERS, HOLD_MARGIN = 0.999, 2  # the advised hold covers this share of waits, so many times
 RESENT = 1 << 30  # the arbiter's name for all retransmissions, which sorts after any line's
 OUTAGE = 25  # messages missed in a row; fewer are ordinary loss
 START, END, MISSED = range(3)  # an `Outage`'s fields, for a kernel
@@ -35,7 +38,10 @@ def _pick(report: object, names: str) -> dict[str, Any]:
 
 @dataclass
 class Histogram:
-    """Signed nanoseconds."""
+    """Counts of signed nanoseconds, in buckets that widen with the value.
+
+    A bucket's number is the top bits of the value as a float32: its sign, exponent and six more.
+    """
 
     counts: np.ndarray = field(default_factory=lambda: np.zeros(1 << (32 - _SHIFT), np.int64))
 
@@ -77,6 +83,8 @@ class Outage(NamedTuple):
 
 @dataclass
 class LineReport:
+    """What one line of a stream carried, lost and won."""
+
     name: str
     column: int = RESENT  # the arbiter's name for it
     sources: list[tuple[Capture, Flow]] = field(default_factory=list)  # several, if rotated
@@ -110,6 +118,7 @@ class LineReport:
         }
 
     def count(self, times: np.ndarray, column: int, recv: np.ndarray) -> None:
+        """Add a batch of messages, in whose `times` this line has that column."""
         runs = np.empty((len(recv) // OUTAGE + 2, 3), np.int64)
         runs[0] = self._missed
         carried, won, found = _tally_line(times, column, recv, self.skew_ns.counts, runs)
@@ -120,6 +129,8 @@ class LineReport:
 
 @dataclass
 class StreamReport:
+    """One numbered stream after arbitration, with a report for each of its `lines`."""
+
     name: str
     framing: Framing | None
     hold_ns: int
@@ -128,11 +139,11 @@ class StreamReport:
     resent: LineReport = field(default_factory=lambda: LineReport("retransmissions"))
     messages: int = 0
     recovered: int = 0  # of them, those that only a retransmission carried
-    late: int = 0
-    suspect: int = 0
-    restarts: int = 0
+    late: int = 0  # waited for longer than the hold time
+    suspect: int = 0  # numbers after a huge jump that no other packet confirms
+    restarts: int = 0  # of the numbering
     behind_ns: int = 0  # receive times less the exchange's own, if no path could explain it
-    holes: list[Gap] = field(default_factory=list)
+    holes: list[Gap] = field(default_factory=list)  # the `gaps`, with their times
     first_ns: int = NEVER  # receive times of the first and last messages
     last_ns: int = 0
     wait_ns: Histogram = field(default_factory=Histogram)  # of messages that came out of order
@@ -140,7 +151,12 @@ class StreamReport:
     steps: list[Gap] = field(default_factory=list, repr=False)  # where numbers are not in a row
     announced: int = 0  # a BinaryFILE's next number, if its `.numbers` say
     _last: tuple[int, int, int | None] = (-1, 0, None)  # the epoch, number and time so far
-    _peaks: Any = ((0, 0, 0),) * len(_WINDOWS)  # see `_crowd`
+    _peaks: Any = ((0, 0, 0),) * len(_WINDOWS)  # see `_count_peak`
+
+    @property
+    def unit(self) -> str:
+        """What it numbers and counts: "message" or "packet"."""
+        return self.framing.unit if self.framing else "message"
 
     @property
     def addresses(self) -> list[str]:
@@ -184,21 +200,21 @@ class StreamReport:
     @property
     def recommended_hold_ns(self) -> int | None:
         """Twice what covers 99.9% of the waits, and of the skew that the next loss would cost."""
-        needs = [line.skew_ns.quantile(0.999) for line in self.lines.values()]
-        longest = max(need or 0 for need in [*needs, self.wait_ns.quantile(0.999)])
-        return int(float(f"{2 * longest:.2g}")) or None
+        needs = [line.skew_ns.quantile(HOLD_COVERS) for line in self.lines.values()]
+        longest = max(need or 0 for need in [*needs, self.wait_ns.quantile(HOLD_COVERS)])
+        return int(float(f"{HOLD_MARGIN * longest:.2g}")) or None  # to two figures
 
     def follow(self, messages: Messages) -> None:
         """Note where the numbers step, and when. A window's gaps need this outside it too."""
         seq, recv, epoch = messages.seq, messages.recv, messages.epoch
-        rows = [0]
+        rows = [0]  # those that may not follow on from the message before
         if int(seq[-1]) - int(seq[0]) >= len(seq):
             rows += (np.flatnonzero(np.diff(seq) != 1) + 1).tolist()
         for row in rows:
             before = (epoch, int(seq[row - 1]), int(recv[row - 1]) or None) if row else self._last
             old_epoch, old_number, start_ns = before
             first, last, end_ns = old_number + 1, int(seq[row]) - 1, int(recv[row]) or None
-            if old_epoch != epoch:  # one may have lost its tail, and the other its head
+            if old_epoch != epoch:  # the old may lack its last numbers, and the new its first
                 if old_epoch >= 0:
                     self.steps.append(Gap(first, -1, old_epoch, start_ns, None))
                 self.steps.append(Gap(-1, last, epoch, None, end_ns))
@@ -225,8 +241,9 @@ class StreamReport:
                 line.outages.append(line._missed)
 
     def count(self, messages: Messages) -> None:
+        """Add a batch of messages to the totals, and to each line's."""
         self.messages += len(messages.seq)
-        if not messages.lines:
+        if not messages.lines:  # a BinaryFILE's
             return
         times, wait = messages.times, messages.wait
         if messages.lines[-1] == RESENT:  # what it alone brought was neither early nor late
@@ -251,7 +268,7 @@ class StreamReport:
             yield f"Restarts of the numbering in {self.name}: {self.restarts:,}"
         if ns := self.behind_ns:
             way = f"{time_text(abs(ns))} {'after' if ns > 0 else 'before'} the exchange's own"
-            yield f"Receive times in {self.name} are {way}" + ": TAI?" * (36.9e9 < ns < 38e9)
+            yield f"Receive times in {self.name} are {way}" + ": TAI?" * (int(ns) in TAI_NS)
         if self.recovered:
             yield f"Recovered by retransmission in {self.name}: {self.recovered:,}"
         for line in self.lines.values():
@@ -262,7 +279,7 @@ class StreamReport:
     def to_dict(self) -> dict[str, Any]:
         return {
             "framing": self.framing.name if self.framing else "BinaryFILE",
-            "unit": self.framing.unit if self.framing else "message",
+            "unit": self.unit,
             **_pick(self, f"{_TOTALS} reordered longest_wait_ns recommended_hold_ns peaks"),
             "gaps": [list(gap) for gap in self.gaps],
             "gap_times_ns": [[gap.start_ns, gap.end_ns] for gap in self.holes],
@@ -283,6 +300,7 @@ class StreamReport:
         return Table(columns, rows)
 
 
+# The counts that a `Report` sums over its streams: those always shown, and those usually zero.
 _MAIN = "packets messages duplicates late missing"
 _RARE = "suspect restarts corrupt recovered"
 _TOTALS = f"{_MAIN} {_RARE}"
@@ -388,12 +406,12 @@ def _tally_line(
     carried, won, ended, missed = len(times), 0, 0, runs[0, MISSED]
     for row in range(len(times)):
         mine, best, rival = times[row, index(line)], NEVER, 0
-        if rare(mine == NEVER):
+        if mine == NEVER:
             carried, missed = carried - 1, missed + 1
             runs[ended, START] = runs[ended, START] or recv[row]
             runs[ended, END], runs[ended, MISSED] = recv[row] or runs[ended, END], missed
             continue
-        if rare(missed > 0):  # the run has ended, and is kept only if it is long
+        if missed > 0:  # the run has ended, and is kept only if it is long
             ended, missed = ended + (missed >= OUTAGE), 0
             runs[ended, START] = runs[ended, END] = runs[ended, MISSED] = 0
         for other in range(times.shape[1] - 1):
@@ -407,10 +425,10 @@ def _tally_line(
 
 
 @inline
-def _crowd(peak: tuple[int, int, int], due: int, width_ns: int) -> tuple[int, int, int]:
+def _count_peak(peak: tuple[int, int, int], due: int, width_ns: int) -> tuple[int, int, int]:
     """A peak is where the present window ends, the messages in it, and the most in any before."""
     end_ns, inside, most = peak
-    if rare(due >= end_ns):
+    if due >= end_ns:
         return due - due % width_ns + width_ns, 1, max(most, inside)
     return end_ns, inside + 1, most
 
@@ -419,17 +437,21 @@ def _crowd(peak: tuple[int, int, int], due: int, width_ns: int) -> tuple[int, in
 def _tally_stream(
     recv: np.ndarray, wait: np.ndarray, hold_ns: int, waits: np.ndarray, peaks: Any
 ) -> tuple[int, int, int, int, Any]:
+    """Adds to the histogram of `waits`.
+
+    Returns the count of late messages, the longest wait, the first and last times, and the peaks.
+    """
     late, longest, first, last = 0, 0, NEVER, 0
     short, middle, long = peaks
     for row in range(len(recv)):
-        if rare(recv[row] == 0):
+        if recv[row] == 0:
             continue
         first, last = min(first, recv[row]), max(last, recv[row])
         if wait[row]:
             waits[_bucket(wait[row])] += 1
             late, longest = late + (wait[row] > hold_ns), max(longest, wait[row])
         due = recv[row] - wait[row]  # which, unlike recv, never goes back
-        short = _crowd(short, due, _WINDOWS[0])
-        middle = _crowd(middle, due, _WINDOWS[1])
-        long = _crowd(long, due, _WINDOWS[2])
+        short = _count_peak(short, due, _WINDOWS[0])
+        middle = _count_peak(middle, due, _WINDOWS[1])
+        long = _count_peak(long, due, _WINDOWS[2])
     return late, longest, first, last, (short, middle, long)

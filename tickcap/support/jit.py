@@ -4,6 +4,11 @@ A `kernel` is plain Python that Numba compiles on first use and caches on disk. 
 interpreter lock, so two kernels can run on two cores. An `inline` function is a kernel's helper.
 Neither may allocate, which spares them the counting of references to the arrays they are given.
 
+`index(n)` is a cast to uint64, and it matters. Numba makes the sum of an unsigned and a signed
+number signed, and compares the two as floats, so either can get a large sequence number wrong. It
+also tests every signed subscript for counting from the end, which slows a tight loop. `rare` and
+`prefetch` are only hints: they change no result, and a reader may skip them.
+
 Where there is no Numba, as in a browser, or with NUMBA_DISABLE_JIT=1, the same source runs as it
 stands. Its integers are then Python's, and wrap round only when stored. To get the same result:
 

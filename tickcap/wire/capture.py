@@ -13,10 +13,12 @@ from typing import Any, BinaryIO
 
 from tickcap.errors import DamageError, TickcapError
 from tickcap.wire import files, ordinals
+from tickcap.wire.framing import MOLD
 from tickcap.wire.packets import CHUNK_BYTES, Chunks, MappedChunks, MemoryChunks, Packets
 from tickcap.wire.totalview import LENGTHS
 
 CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
+# In both orders of bytes, for times in microseconds and in nanoseconds.
 _PCAP_MAGIC = {bytes.fromhex(magic) for magic in ("a1b2c3d4", "d4c3b2a1", "a1b23c4d", "4d3cb2a1")}
 
 
@@ -42,7 +44,7 @@ class Capture:
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "Capture":
-        """The file at `path`, decompressed as it is read if its name ends in .gz or .zst.
+        """The file at `path`, decompressed as it is read if its name ends in one of `CODECS`.
 
         A pipe, or "-" for standard input, is first copied to a temporary file.
         """
@@ -53,11 +55,10 @@ class Capture:
             if not readable.seekable():
                 return cls._piped(file.name, readable)
             size = readable.seek(0, io.SEEK_END)
-        plain = cls(file.name, partial(_Reopened, file), size, path=str(file))  # type: ignore[arg-type]
-        plain = replace(plain, jumps=ordinals.beside(file), chunks=MappedChunks)
+        capture = partial(cls, file.name, size=size, path=str(file), jumps=ordinals.beside(file))
         if codec := CODECS.get(file.suffix.lower()):
-            return replace(plain, opener=partial(_decompressed, file, codec), chunks=Chunks)
-        return plain
+            return capture(partial(_decompressed, file, codec))
+        return capture(partial(_Reopened, file), chunks=MappedChunks)  # type: ignore[arg-type]
 
     @classmethod
     def _piped(cls, name: str, pipe: BinaryIO) -> "Capture":
@@ -82,20 +83,26 @@ class Capture:
 
     @cached_property
     def format(self) -> str:
-        """One of "pcap", "pcapng", "rec" and "itch", by the first bytes."""
+        """One of "pcap", "pcapng", "rec" and "itch", by the first bytes.
+
+        The last two have no magic number, so their first record must make sense as one.
+        """
         head = self.head()
         if head[:4] in _PCAP_MAGIC:
             return "pcap"
         if head[:4] == b"\n\r\r\n":
             return "pcapng"
+        # A length of two bytes, and then the letter of a TotalView message that has that length.
         if len(head) > 2 and head[0] == 0 and 0 < LENGTHS[head[2]] == head[1]:
             return "itch"
-        if not head or 20 <= int.from_bytes(head[8:12]) <= files.MAX_PACKET:
+        # A time of eight bytes, and then the length of a packet: at least a MoldUDP64 header.
+        if not head or MOLD.header <= int.from_bytes(head[8:12]) <= files.MAX_PACKET:
             return "rec"
         suffixes = PurePath(self.name.lower()).suffixes
+        # Another feed's BinaryFILE, or one whose lengths are all zero (see `files.scan_itch`).
         if head[0] == 0 and head[2:3].isalpha() and ".rec" not in suffixes:
             return "itch"
-        if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):
+        if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):  # gzip, Zstandard
             raise DamageError(self.name, 0, "it is compressed, so end its name in .gz or .zst")
         if ".rec" in suffixes:
             return "rec"

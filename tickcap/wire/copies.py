@@ -11,7 +11,7 @@ number. Where a feed numbers packets, the whole packet is the row.
 
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ MALFORMED = -1  # in place of a count of rows
 # The bits of a packet's *role*: which of its `Framing`'s patterns it matches. MoldUDP64 has none.
 HEARTBEAT, RESET, CONTROL, RESENT, IDLE = 1, 2, 4, 8, 16
 SHORT_MESSAGE = 24  # bytes. Few are shorter, so this guesses the room that a batch's copies need
+SPARE_ROWS = 2048  # beyond that guess, so that a small batch has room for its longest packet
 ABSENT = np.empty(0, np.int64)  # a column that a framing has no use for
 
 
@@ -57,11 +58,14 @@ class Split(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A `Framing` as integers and arrays, which a kernel can take. That class explains each."""
+    """How to walk through a packet: a `Framing` as the integers and arrays that a kernel can take.
+
+    A field with no comment is that class's own, which explains it.
+    """
 
     header: int
     shortest: int  # of a packet: it holds every field but the count
-    little: bool
+    little: bool  # whether its fields are little-endian
     seq: Field
     count: Field  # type: ignore[assignment]
     session: Field
@@ -75,9 +79,9 @@ class Walk(NamedTuple):
     prefix: int  # ...and how many of its bytes are not its content
     padding: int
     uncounted: int  # the most rows that a packet can have beyond one for each of its bytes
-    by_packet: bool
+    by_packet: bool  # whether a number stands for a whole packet
     end_count: int
-    says_last: int
+    says_last: int  # 1 if a heartbeat carries the last number, and 0 if the next
     marks: np.ndarray
     sizes: np.ndarray  # rows of an offset, then the bytes that each of 256 letters there adds
     roles: np.ndarray  # rows of offset, size, value and role
@@ -85,6 +89,7 @@ class Walk(NamedTuple):
 
 @cache
 def walk(f: Framing) -> Walk:
+    """A framing's `Walk`. A length before a message becomes a length field at its offset 0."""
     patterns = {HEARTBEAT: f.heartbeats, RESET: f.resets, CONTROL: f.controls}
     patterns |= {RESENT: f.resent, IDLE: f.idle}
     roles = [
@@ -100,34 +105,24 @@ def walk(f: Framing) -> Walk:
         sizes[offsets.index(at), [1 + letter for letter in letters]] = size
     spans = [f.seq, f.session, f.length, f.sent, f.sent_fraction, f.checksum]
     spans += [(at, 1) for at, _, _ in f.marks]
-    return Walk(
-        header=f.header,
+    derived: dict[str, Any] = dict(
         shortest=max(at + size for at, size in spans),
         little=bool(f.little_endian),
-        seq=f.seq,
-        count=f.count,
-        session=f.session,
-        length=f.length,
-        length_excludes=f.length_excludes,
-        sent=f.sent,
-        sent_unit_ns=f.sent_unit_ns,
-        sent_fraction=f.sent_fraction,
         size=(0, f.prefix) if f.prefix else f.size,
         size_excludes=f.prefix * (not f.prefix_counts_itself) if f.prefix else f.size_excludes,
-        prefix=f.prefix,
-        padding=f.padding,
         uncounted=1 if f.prefix or f.size[1] else 256 ** f.count[1],
         by_packet=f.unit == "packet",
-        end_count=f.end_count,
         says_last=int(f.heartbeat_says == "last"),
         marks=np.array(f.marks, np.int64).reshape(-1, 3),
         sizes=sizes,
         roles=np.array(roles, np.int64).reshape(-1, 4),
     )
+    return Walk(**{key: getattr(f, key) for key in Walk._fields if key not in derived}, **derived)
 
 
 @inline
 def load(w: Walk, data: np.ndarray, at: int, field: Field) -> int:
+    """A field of the packet or message at `at`; 0 if the framing has no such field."""
     offset, size = field
     return load_le(data, at + offset, size) if w.little else load_be(data, at + offset, size)
 
@@ -157,11 +152,11 @@ def width(w: Walk, data: np.ndarray, at: int, end: int) -> int:
             return 0
         size = load(w, data, at, w.size) + w.size_excludes
         return size if shortest <= size <= end - at else 0
-    size = 0
+    size = 0  # there is no length field: as in OPRA, each of a few letters adds some bytes
     for i in range(len(w.sizes)):
         if at + w.sizes[i, 0] < end:
             size += w.sizes[i, 1 + load_be(data, at + w.sizes[i, 0], 1)]
-        if size == 0:
+        if size == 0:  # the first letter, which is its type, is not known
             break
     return size if 0 < size <= end - at else end - at
 
@@ -196,7 +191,7 @@ def sent_ns(w: Walk, data: np.ndarray, at: int) -> int:
 def messages(w: Walk, out: Copies, row: int, at: int, end: int, role: int) -> int:
     """Give each message of a packet its start and size, from `row` on. Returns their count."""
     data, cursor, found = out.data, at + w.header, 0
-    if cursor > end:
+    if cursor > end:  # some heartbeats stop short of a whole header
         return 0 if role & HEARTBEAT else MALFORMED
     count = load(w, data, at, w.count)
     if count == w.end_count:
@@ -209,10 +204,11 @@ def messages(w: Walk, out: Copies, row: int, at: int, end: int, role: int) -> in
         out.start[index(row + found)] = cursor + w.prefix
         out.size[index(row + found)] = size - w.prefix
         found, cursor = found + 1, cursor + size
-    if cursor + w.padding < end:
+    if cursor + w.padding < end:  # bytes are left over
         if w.size[1] or not found:
             return MALFORMED
         out.size[row + found - 1] += end - cursor  # longer than its letters say
+    # Without a count of 0 to call it a heartbeat, a packet must hold a message if it can show one.
     return found if found or counted or not w.size[1] else MALFORMED
 
 
@@ -236,8 +232,8 @@ def _split(w: Walk, job: _Job) -> tuple[int, int]:
         row = index(job.rows[k])
         at, end = job.start[row], job.start[row] + job.size[row]
         # The packets have left the cache since the file was scanned. Asking for them eight
-        # packets early saves a tenth of the time of `tc.arbitrate`.
-        for ahead in range(0, 256, 64):
+        # packets early saves about 5% of the time from two lines to records.
+        for ahead in range(0, 256, 64):  # four cache lines
             prefetch(data, job.start[index(job.rows[min(k + 8, len(job.rows) - 1)])] + ahead)
         if made + max(end - at, w.uncounted) > len(out.seq):
             return k, bad
@@ -288,13 +284,14 @@ def split(framing: Framing, packets: Packets, rows: np.ndarray | None = None) ->
     w = walk(framing)
     rows = packets.every_row if rows is None else rows
     while len(rows):
-        share = len(packets.data) * len(rows) // len(packets.start)
-        room = len(rows) + share // SHORT_MESSAGE + 2048 + int(packets.size[rows[0]])
+        share = len(packets.data) * len(rows) // len(packets.start)  # of the batch's bytes
+        room = len(rows) + share // SHORT_MESSAGE + SPARE_ROWS + int(packets.size[rows[0]])
         edges, malformed = scratch(2, len(rows) + 1)
         edges[0] = 0
-        job = _Job(*packets[1:4], rows, blank(w, packets.data, room), edges, malformed)
+        out = blank(w, packets.data, room)
+        job = _Job(packets.start, packets.size, packets.recv, rows, out, edges, malformed)
         done, bad = map(int, _split_mold(job) if framing is MOLD else _split_any(w, job))
-        copies = job.out._replace(seq=job.out.seq.view(np.uint64)).take(slice(edges[done]))
+        copies = out._replace(seq=out.seq.view(np.uint64)).take(slice(edges[done]))
         yield Split(copies, rows[:done], edges[: done + 1], malformed[:bad])
         rows = rows[done:]
 

@@ -20,7 +20,7 @@ When = str | date | time | np.datetime64 | int | None
 ZONE = "America/New_York"
 SECOND_NS, HOUR_NS, DAY_NS = 10**9, 3600 * 10**9, 86_400 * 10**9
 ANY_DATE = "2000-01-03"  # on which to read a time of day that has no date
-FOREVER = 2**63 - 1
+FOREVER = 2**63 - 1  # the last instant that an int64 can hold
 EARLIEST_NS = 365 * DAY_NS  # an instant before 1971 is a clock never set, or another unit
 YEARS = range(1971, 2262)  # 64 bits of nanoseconds end in 2262
 _NAMES = {
@@ -38,6 +38,7 @@ def midnight_ns(day: str) -> int:
 
 
 def given(day: date | str) -> str:
+    """A date that a user gave, checked and written YYYY-MM-DD."""
     with suppress(ValueError):
         if (parsed := datetime.fromisoformat(str(day)).date()).year in YEARS:
             return parsed.isoformat()
@@ -45,6 +46,7 @@ def given(day: date | str) -> str:
 
 
 def received(recv_ns: int) -> str:
+    """The date in New York at an instant."""
     return datetime.fromtimestamp(recv_ns // 10**9, ZoneInfo(ZONE)).date().isoformat()
 
 
@@ -84,11 +86,12 @@ def _parse(when: Any, day: str) -> int:
     import pandas as pd
 
     text = str(when).strip()
+    # A number is nanoseconds, but eight digits are a date such as 20260928.
     if isinstance(when, Real) or (re.fullmatch(r"[\d.]+", text) and len(text) != 8):
         if when != 0 and float(text) < EARLIEST_NS:
             raise ValueError('a number is nanoseconds since 1970. Try "2026-09-28 09:31"')
         return int(Decimal(text))
-    if re.fullmatch(r"24(:00)+", text):
+    if re.fullmatch(r"24(:00)+", text):  # the next midnight, though a day may have 23 or 25 hours
         return midnight_ns(received(midnight_ns(day) + DAY_NS * 3 // 2))
     stamp = pd.Timestamp(f"{day} {text}" if of_day(when) else when)
     if stamp is pd.NaT or (stamp.year < 1970 and f"{stamp.year:04}-" not in text):
@@ -115,6 +118,7 @@ def bounds_over(start: When, end: When, first_ns: int, last_ns: int) -> tuple[in
     """
 
     def resolve(when: When, default: int) -> int:
+        # Four days are enough to find a time of day twice, if the capture has it twice.
         days = {received(min(first_ns + n * DAY_NS, last_ns)) for n in range(4)}
         found = {instant_ns(when, day, default) for day in days}
         if sum(first_ns <= ns <= last_ns for ns in found) > 1:

@@ -18,6 +18,7 @@ from tickcap.wire.totalview import LENGTHS
 
 MAX_PACKET = 65_535  # no UDP datagram is longer
 REC_HEADER, ITCH_HEADER = 12, 2  # bytes before each packet, and before each message
+LOOK_AHEAD = 4096  # bytes: far enough that they have come from memory by the time we reach them
 
 
 def rec(packets: Iterable[tuple[int, bytes]]) -> bytes:
@@ -32,7 +33,10 @@ def _scan_rec(
     """Returns the rows written, the bytes that they cover, and whether damage stopped it."""
     rows = at = 0
     while at + REC_HEADER <= len(data):
-        for ahead in range(4096, 4096 + 320, 64):
+        # Only speed depends on this loop. Each record's place follows from the last one's length,
+        # so the processor would wait for memory at every step. We ask early for a record's worth of
+        # cache lines. Without that, two lines to records take about 30% longer.
+        for ahead in range(LOOK_AHEAD, LOOK_AHEAD + 5 * 64, 64):  # a cache line is 64 bytes
             prefetch(data, at + ahead)
         time, length = load_be(data, at, 8), load_be(data, at + 8, 4)
         if length > MAX_PACKET:
@@ -63,7 +67,7 @@ def _scan_itch(
     """Returns the rows written, the bytes that they cover, and whether the end mark stopped it."""
     rows = at = 0
     while at + ITCH_HEADER <= len(data):
-        prefetch(data, at + 2048)
+        prefetch(data, at + LOOK_AHEAD // 2)  # as above: worth a tenth of a file to records
         length, message = load_be(data, at, 2), at + ITCH_HEADER
         if length == 0:
             length = LENGTHS[data[message]] if by_type and message < len(data) else 0

@@ -20,7 +20,7 @@ from tickcap.prices import data_path
 
 Field = tuple[int, int]  # (offset, size) in bytes; a size of 0 means that the feed has none
 Patterns = tuple[tuple[int, bytes], ...]  # a packet matches if it has any one's bytes at its offset
-END_OF_SESSION = 0xFFFF
+END_OF_SESSION = 0xFFFF  # in place of a count, in MoldUDP64
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,11 @@ def _plan(channels: tuple[tuple[str, int, int, int], ...]) -> dict[str, int]:
         for group, port, channel, count in channels
         for n in range(count)
     }
+
+
+# What follows checks a description. Each function makes a checker, which returns a value in the
+# form that `Framing` keeps, or raises ValueError or TypeError. `_KEYS` pairs each key with its
+# checker, and with the words that say what was wanted.
 
 
 def _such(test: Callable[[Any], bool]) -> Callable[[Any], Any]:

@@ -6,8 +6,10 @@ On disk they lie beside it, in a small JSON file, and the BinaryFILE stays one t
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -34,15 +36,13 @@ def spelt(jumps: Jumps, size: int) -> str:
 def beside(path: Path) -> Jumps:
     """The jumps of the file at `path`. Most have none."""
     note = path.with_name(path.name + SUFFIX)
-    if len(bytes(note.name, "utf-8", "replace")) > 255 or not note.is_file():
+    if not os.path.isfile(note):  # which, unlike Path's, allows a name too long to exist
         return {}
-    try:
+    with suppress(ValueError, TypeError, KeyError, OverflowError):
         found = json.loads(note.read_bytes())
         jumps = dict(np.array(found["jumps"], np.uint64).tolist())
         if found["bytes"] == path.stat().st_size:
             return jumps
-    except (ValueError, TypeError, KeyError, OverflowError):
-        pass
     raise TickcapError(f"{note} does not give the numbers of {path.name}: unpack both again")
 
 

@@ -6,7 +6,7 @@ A batch is one chunk of a file and a table of where its packets lie. Nothing is 
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ import numpy as np
 from tickcap.errors import CutError, DamageError
 
 CHUNK_BYTES = 1 << 22  # large enough that the Python around each kernel costs little
-SMALLEST_MAP = 1 << 21
+SMALLEST_MAP = 1 << 21  # bytes: less is copied, so that the file can be closed (see `MappedChunks`)
+CHUNKS_MAPPED = 4  # at once: few enough that little of the file stays in memory
+SALVAGE_BYTES = 16  # read at a time near damage, since a read that fails returns nothing
 NEVER = 2**63 - 1  # the time of a copy that has not come
 NO_TIME = NEVER - 1  # of one that came, but with no time to believe
 ANY_PORT = 1 << 16  # stands for the port of a frame that is multicast, or cut before its port
@@ -30,6 +32,7 @@ class Flow(NamedTuple):
 
     @property
     def unicast(self) -> bool:
+        """Whether it has an address outside multicast's 224.0.0.0/4 and ff00::/8."""
         return bool(self.address) and not re.match(r"2(2[4-9]|3\d)\.|\[ff..:", self.address)
 
 
@@ -52,7 +55,7 @@ class Packets(NamedTuple):
 
     @property
     def every_row(self) -> np.ndarray:
-        return _counting(len(self.start).bit_length())[: len(self.start)]
+        return np.arange(len(self.start), dtype=np.int64)
 
     def preamble(self, offset: int) -> bytes:
         """The headers that a reader must see before a record at this offset in the file."""
@@ -66,11 +69,6 @@ class Packets(NamedTuple):
 
     def payload(self, row: int) -> bytes:
         return self.data[self.start[row] : self.start[row] + self.size[row]].tobytes()
-
-
-@cache
-def _counting(bits: int) -> np.ndarray:
-    return np.arange(1 << bits, dtype=np.int64)
 
 
 class Chunks:
@@ -103,7 +101,7 @@ class Chunks:
         except OSError as error:
             if error.errno:  # the system's trouble, not the decompressor's
                 raise
-            self._scrape()
+            self._salvage()
             end = self.offset + len(self._data)
             yield self._data
             raise DamageError(self.name, end, f"cannot decompress further ({error})") from None
@@ -112,6 +110,7 @@ class Chunks:
             raise CutError(self.name, self.offset, cause)
 
     def _fill(self, stream: BinaryIO) -> int:
+        """Add up to `size` bytes to what is not yet consumed. Returns how many: 0 at the end."""
         kept = len(self._data)
         data = np.empty(kept + self.size, np.uint8)
         data[:kept] = self._data
@@ -120,17 +119,14 @@ class Chunks:
         self._data.flags.writeable = False
         return count
 
-    def _scrape(self) -> None:
+    def _salvage(self) -> None:
         """Get back the good bytes that a failed read took with it."""
         pieces, skip = [self._data.tobytes()], self.offset + len(self._data)
-        try:
-            with self.opener() as stream:
-                while skip and (piece := stream.read(min(skip, self.size))):
-                    skip -= len(piece)
-                while len(pieces) <= self.size // 16 and (piece := stream.read(16)):
-                    pieces.append(piece)
-        except OSError:
-            pass
+        with suppress(OSError), self.opener() as stream:
+            while skip and (piece := stream.read(min(skip, self.size))):
+                skip -= len(piece)
+            for _ in range(self.size // SALVAGE_BYTES):
+                pieces.append(stream.read(SALVAGE_BYTES))
         self._data = np.frombuffer(b"".join(pieces), np.uint8)
 
 
@@ -153,13 +149,9 @@ class MappedChunks(Chunks):
         if left < len(self._mapped):
             raise self.damage("the file shrank while it was being read")
         if len(self._mapped) == kept < left:
-            size = min(kept + 4 * self.size, left)
-            mapped = np.memmap(stream.name, np.uint8, "r", self.offset, size)
-            self._mapped = (
-                np.asarray(mapped)
-                if size > SMALLEST_MAP
-                else np.frombuffer(bytes(mapped), np.uint8)
-            )
+            size = min(kept + CHUNKS_MAPPED * self.size, left)
+            mapped = np.memmap(stream.name, np.uint8, "r", self.offset, size).data
+            self._mapped = np.frombuffer(mapped if size > SMALLEST_MAP else bytes(mapped), np.uint8)
         self._data = self._mapped[: kept + self.size]
         return len(self._data) - kept
 
