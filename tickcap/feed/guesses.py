@@ -93,10 +93,10 @@ class Placer:
         span, times, numbers, epochs = self.spans[row], self.times, self.numbers, self.epochs
         first, line, at = span["first"], self.lines[row], self.sure.searchsorted(row)
         neighbours = [n for n in self.sure[max(at - 1, 0) : at + 1] if self.lines[n] == line]
-        resent = line == RETRANSMISSION
-        if not resent and row + 1 in neighbours and self.spans["first"][row + 1] == first:
+        resent = bool(line == RETRANSMISSION)
+        if not resent and row + 1 in neighbours and self.spans["first"][row + 1] == span["next"]:
             return int(self.labels[row + 1])  # a heartbeat that announces the packet behind it
-        now_ns = self._time_ns(row, neighbours) + JITTER_NS * resent
+        now_ns = min(self._time_ns(row, neighbours) + JITTER_NS * resent, NO_TIME)
         after = int(times.searchsorted(now_ns, "right"))
         epoch, passed = int(epochs[max(after - 1, 0)]), numbers[max(after - 1, 0)]
         # Past an epoch's last packet, a low number is one that the next epoch lost at its start.
@@ -113,7 +113,7 @@ class Placer:
         if epoch and numbers[began - 1] < numbers[began] > first:  # from before a jump
             return epoch - 1
         if resent and span["timed"] and goes_on:
-            highest = span["next"] if span["last_ns"] + BLOCK_NS < times[0] else first - 1
+            highest = span["next"] if span["last_ns"] < times[0] - BLOCK_NS else first - 1
             return epoch - bool(highest > reached)
         nearer = epoch and abs(first - numbers[began - 1]) < first - reached
         recent = first - reached > REORDERING if goes_on else now_ns - times[began] < PATH_NS

@@ -66,7 +66,8 @@ class Sources:
         for framing in self.choices:
             bad = np.concatenate([part.malformed for part in split(framing, packets, rows)])
             if framing.requests:  # a flow of nothing else is still the feed's
-                bad = bad[packets.size[bad] != framing.header]
+                unicast = np.array([flow.unicast for flow in packets.flows])[packets.flow[bad]]
+                bad = bad[~unicast | (packets.size[bad] != framing.header)]
             malformed.append(np.bincount(packets.flow[bad], minlength=flows))
         for n in np.flatnonzero((tried > 0) & (2 * np.min(malformed, axis=0) <= tried)).tolist():
             best = min(range(len(malformed)), key=lambda choice: malformed[choice][n])
