@@ -330,7 +330,7 @@ def test_a_capture_that_may_begin_in_a_halt_keeps_its_crossing_orders():
 
 def test_a_restart_carries_the_books_on_unless_it_opens_a_new_day():
     def day(start, refs, *first):
-        messages = [*first, *(add(ref, ts=(start + ref) * 10**6) for ref in refs)]
+        messages = [*first, *(add(ref, ts=(1000 * start + ref) * 10**6) for ref in refs)]
         return [(start + n / 100, n, message) for n, message in enumerate(messages, 1)]
 
     opening, morning = encode("S", event="O"), day(0, range(1, 31))
