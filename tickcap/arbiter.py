@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tickcap.errors import TickcapError
-from tickcap.support.jit import append_bytes, index, inline, kernel, prefetch, same_bytes, scratch
+from tickcap.support.jit import append_bytes, index, inline, kernel, same_bytes, scratch
 from tickcap.wire.copies import ABSENT, ANNOUNCED, Copies
 from tickcap.wire.framing import MOLD, Framing
 from tickcap.wire.packets import NEVER, NO_TIME
@@ -255,8 +255,6 @@ def _put(
     tail, used, left, last = at.tail, at.used, 0, at.head
     for copy in range(len(copies.seq)):
         number, start, size = copies.seq[copy], copies.start[copy], copies.size[copy]
-        # Ask early for a later copy's bytes. Without this, two lines to records take 6% longer.
-        prefetch(copies.data, copies.start[index(min(copy + 48, len(copies.seq) - 1))])
         if number >= at.floor and (tail == at.head or number > w.seq[index(tail - 1)]):
             # A new highest number takes the next row, after rows for any hole that it shows.
             if tail > at.head and number - w.seq[index(tail - 1)] > index(1):
@@ -269,7 +267,6 @@ def _put(
                 others[left], left = copy, left + 1
                 continue
             last = found
-            prefetch(buffer, w.start[index(last)] + 1024)  # bytes soon to be compared: worth 4%
         row = index(last)
         if size == ANNOUNCED:
             w.told[row] = min(w.told[row], copies.recv[copy])

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tickcap.support.jit import index, inline, kernel, load_be, load_le, prefetch, scratch
+from tickcap.support.jit import index, inline, kernel, load_be, load_le, scratch
 from tickcap.wire.framing import MOLD, Field, Framing
 from tickcap.wire.packets import Packets
 
@@ -231,10 +231,6 @@ def _split(w: Walk, job: _Job) -> tuple[int, int]:
     for k in range(len(job.rows)):
         row = index(job.rows[k])
         at, end = job.start[row], job.start[row] + job.size[row]
-        # The packets have left the cache since the file was scanned. Asking for them eight
-        # packets early saves about 5% of the time from two lines to records.
-        for ahead in range(0, 256, 64):  # four cache lines
-            prefetch(data, job.start[index(job.rows[min(k + 8, len(job.rows) - 1)])] + ahead)
         if made + max(end - at, w.uncounted) > len(out.seq):
             return k, bad
         role = role_of(w, data, at, end)

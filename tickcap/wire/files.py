@@ -35,7 +35,7 @@ def _scan_rec(
     while at + REC_HEADER <= len(data):
         # Only speed depends on this loop. Each record's place follows from the last one's length,
         # so the processor would wait for memory at every step. We ask early for a record's worth of
-        # cache lines. Without that, two lines to records take about 30% longer.
+        # cache lines. Without that, two lines to records take about a quarter longer.
         for ahead in range(LOOK_AHEAD, LOOK_AHEAD + 5 * 64, 64):  # a cache line is 64 bytes
             prefetch(data, at + ahead)
         time, length = load_be(data, at, 8), load_be(data, at + 8, 4)
