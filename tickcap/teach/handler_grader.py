@@ -233,7 +233,7 @@ def _faults(
         got, words = faults[story]
         likely = [name for its, wrong, name in mistakes if its == story and same(got, wrong)]
         is_named = likely and not fails(usual, script_of(story)[:-1])
-        yield score + (f"\nThe likely mistake: {likely[0]}." if is_named else "") + f"\n\n{words}"
+        yield score + (f"\nThe likely mistake is {likely[0]}." if is_named else "") + f"\n\n{words}"
     for settings, script in map(random, map(Random, range(GENERATED))):
         if fails(settings, script):
             script = shrink(script, partial(fails, settings))
