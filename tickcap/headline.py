@@ -74,7 +74,7 @@ def answer() -> str:
     """The answer, in three sentences."""
     room, moving = 1 / petabytes("archive_and_best") - 1, measured()["simulated"]["best_rows"]
     return (
-        f"At its planned volume, we estimate that every bit of the US options feed fits in "
+        f"We estimate that every bit of the US options feed, at its planned volume, fits in "
         f"{petabytes():.2f} PB a year. A copy to query, of the trades and the best prices, adds "
         f"{petabytes('best'):.2f} PB, so the two stay under a petabyte. They would pass it if the "
         f"real feed took {room:.0%} more space than our simulation, as it would if half of its "

@@ -1,10 +1,10 @@
 """Capture files in, arbitrated messages out.
 
-The files are read twice. First a `survey` notes what each flow's headers say, with `sorting` to
-tell the flows apart. From that `routes` gives every packet its place: `streams` says which stream
-and numbering it is of, `recorders` which line, and `clocks` when it came. Then `passes` takes the
-batches from `reading` to `merging`, where the arbiters are. `decoder` turns messages into rows, and
-`writing` into one file.
+The files are read twice. First a `survey` boils their headers down to `spans`, with `sorting` to
+tell the flows apart. From those `routes` gives every packet its place: `streams` says which stream
+and numbering it is of (with `guesses`, where it tells no time), `recorders` which line, and
+`clocks` when it came. Then `passes` takes the batches from `reading` to `merging`, where the
+arbiters are. `decoder` turns messages into rows, and `writing` into one file.
 """
 
 import re
