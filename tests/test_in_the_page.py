@@ -166,7 +166,16 @@ def test_numbers_are_read_as_people_type_them(browser):
         assert {t: None if math.isnan(n) else n for t, n in zip(cases, read, strict=True)} == cases
 
 
+def unfold(task):
+    """An interview question is a row that opens."""
+    for row in task.locator(
+        "xpath=ancestor::details[contains(@class, 'question') and not(@open)]"
+    ).all():
+        row.locator("> summary").click()
+
+
 def answer(box, text):
+    unfold(box)
     box.locator("input").fill(text)
     box.locator("input").press("Enter")
     return box.get_attribute("data-outcome"), box.locator(".verdict").text_content()
@@ -214,6 +223,7 @@ def editor(page, label):
 
 
 def press_run(task, code=None):
+    unfold(task)
     if code is not None:
         task.locator("textarea").fill(code)
     task.get_by_role("button", name="Run").click()

@@ -15,8 +15,10 @@ import re
 import resource
 import signal
 import sys
+import time
 import types
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import numpy as np
 import plain
@@ -241,7 +243,7 @@ def exercises(name):
         own[label].append(ast.unparse(node))
 
 
-def fates(sources, name, scope, check, known):
+def fates(sources, name, scope, check, known, seconds):
     """Tried in a child process, which is ended and replaced if one takes all the time or memory."""
     found = mmap.mmap(-1, len(sources))  # shared with the child
 
@@ -249,7 +251,7 @@ def fates(sources, name, scope, check, known):
         found[at] = FATES.index(fate)
 
     def try_one(at):
-        signal.setitimer(signal.ITIMER_PROF, 3)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
         names = dict(scope)
         note(at, "refused")  # if it cannot even be defined
         exec(sources[at], names)
@@ -268,7 +270,9 @@ def fates(sources, name, scope, check, known):
             continue
         try:
             note(start, "crashed the check")  # so that each child gets at least one further
-            resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+            used = int(Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE
+            room = used + (2 << 30)
+            resource.setrlimit(resource.RLIMIT_DATA, (room, room))
             for at in range(start, len(sources)):
                 try_one(at)
         finally:
@@ -303,9 +307,11 @@ def test_every_mutant_that_behaves_differently_is_refused(name, monkeypatch, cap
             continue
         rng = np.random.default_rng(1)
         inputs = [pickle.dumps(generate(rng)) for _ in range(FURTHER)]
+        began = time.process_time()
         known = [(given, behaviour(scope[solution], given)) for given in inputs]
+        seconds = 3 + 5 * (time.process_time() - began)  # for each mutant, by the model's own time
         changed = mutants(source)
-        control, *outcomes = fates([source, *changed], solution, scope, check, known)
+        control, *outcomes = fates([source, *changed], solution, scope, check, known, seconds)
         assert control == "equivalent"
         for mutant, outcome in zip(changed, outcomes, strict=True):
             counts.update(["mutants", outcome])

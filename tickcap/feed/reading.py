@@ -113,11 +113,15 @@ def in_step(
     line that lies far from the others in them, and for retransmissions that came late.
     """
     spans, captures, recorder = routing.spans, routing.survey.captures, routing.recorder
-    behind_ns = np.array([stream.behind_ns for stream in routing.streams], int)[routing.stream]
+    behind_ns = np.array([stream.behind_ns for stream in routing.streams], np.int64)[routing.stream]
     delay_ns = spans["longest_ns"] - behind_ns
-    delay_ns -= np.array([clock.ahead_ns.min() for clock in routing.clocks], int)[routing.clock]
+    delay_ns -= np.array([clock.ahead_ns.min() for clock in routing.clocks], np.int64)[
+        routing.clock
+    ]
     late = (routing.line == RETRANSMISSION) & (delay_ns > PATH_NS) & (spans["timed"] > 0)
-    ahead_ns = np.array([abs(clock.ahead_ns).max() for clock in routing.clocks], int)[routing.clock]
+    ahead_ns = np.array([abs(clock.ahead_ns).max() for clock in routing.clocks], np.int64)[
+        routing.clock
+    ]
     far = abs(ahead_ns - ahead_ns[np.unique(recorder, return_index=True)[1]][recorder]) > PATH_NS
     reading = recorder << 32 | np.where(late, 1, far * (2 + routing.clock))
     of_file, readings = rows_by(spans["file"]), rows_by(reading)
@@ -125,7 +129,7 @@ def in_step(
 
     def read(key: int, files: Iterable[int]) -> Iterator[Batch]:
         for file in files:
-            rows, capture = of_file.get(file, np.empty(0, int)), captures[file]
+            rows, capture = of_file.get(file, np.empty(0, np.int64)), captures[file]
             ours = _Reading(routing, file, rows, reading[rows] == key)
             # Each route in a batch costs a fixed time, so many take larger batches.
             size = min(capture.chunk_bytes, share) * min(1 + len(ours.routes) // 16, 4)

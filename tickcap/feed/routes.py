@@ -69,7 +69,9 @@ class Routing:
         self.tracks = dict(self._tracks())
         found = self._streams(pairs)
         self.files = recorders(survey, self._flows(found), self.doubted)
-        self.recorder = np.array([self.files[n].recorder for n in self.spans["file"].tolist()], int)
+        self.recorder = np.array(
+            [self.files[n].recorder for n in self.spans["file"].tolist()], np.int64
+        )
         self.recordings: dict[tuple[int, int, int], int] = {}  # numbers the clocks
         lines = [self._lines(stream) for stream in found]
         self.clocks = clocks.compared(survey, self.files, self.line, self.clock, [*self.recordings])
@@ -85,7 +87,7 @@ class Routing:
         sources = [s._replace(flow=s.flow._replace(source="")) for s in sources]
         ranked = sorted(set(sources), key=lambda s: (s.resent, s.flow, s.session, s.framing.name))
         ranks = {source: n for n, source in enumerate(ranked)}
-        rank = np.array([ranks[source] for source in sources], int)[spans["source"]]
+        rank = np.array([ranks[source] for source in sources], np.int64)[spans["source"]]
         by_file = np.array([not source.flow.address for source in ranked], bool)[rank]
         track = np.unique(rank << 32 | by_file * spans["file"], return_inverse=True)[1]
         marked = rows_by(track[marks["span"]])

@@ -195,7 +195,10 @@ def epochs(
     sure = (lines != RETRANSMISSION) | (lines == RETRANSMISSION).all()
     sure &= (spans["role"] & IDLE == 0) & (spans["first_ns"] != NO_TIME)
     sure[np.flatnonzero(sure)] = ~_corrupt(spans[sure], lines[sure], timed)
-    labels, found = np.zeros(len(spans), int), [Epoch(int(spans["first_ns"].min()), None, False)]
+    labels, found = (
+        np.zeros(len(spans), np.int64),
+        [Epoch(int(spans["first_ns"].min()), None, False)],
+    )
     if timed:
         labels[sure] = _by_exchange_time(spans[sure], found)
     for row, label in () if timed else guesses.by_arrival(spans, lines, marks, sure, found):
@@ -222,7 +225,7 @@ def _corrupt(spans: np.ndarray, lines: np.ndarray, timed: bool) -> np.ndarray:
 def _by_exchange_time(spans: np.ndarray, found: list[Epoch]) -> np.ndarray:
     """Take the spans by their first times, and add an epoch wherever the number falls."""
     slack_ns = JITTER_NS + 2 * int(spans["step_back_ns"].max(initial=0))
-    labels = np.zeros(len(spans), int)
+    labels = np.zeros(len(spans), np.int64)
     order = np.lexsort((-spans["first"], spans["role"] & RESET == 0, spans["first_ns"]))
     # This epoch's packets as (time, number, next number): those still to come, and those just past.
     coming, recent = list[tuple[int, ...]](), deque[tuple[int, ...]]()
