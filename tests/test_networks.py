@@ -393,3 +393,15 @@ def test_lines_that_are_batched_differently_or_misdated_show_no_restart(offset_n
     a, b = line(batched(1), A, lose={7, 90}), line(batched(16), B, offset_ns + 20_000, {11})
     found = tc.arbitrate([capture(a, "a.pcap"), capture(b, "b.pcap")]).report
     assert (found.messages, found.missing, found.restarts, len(found.streams)) == (400, 0, 0, 1)
+
+
+def test_a_line_that_reorders_throughout_leaves_the_survey_small():
+    sent = [
+        (T0 + n * 2000, mold("DAY", 5_000_000 + n, [encode("D", ts=OPEN_NS + n * 2000)]))
+        for n in range(5000)
+    ]
+    delays_ns = np.random.default_rng(1).exponential(50_000, len(sent)).astype(int).tolist()
+    records = sorted((t + late, packet) for (t, packet), late in zip(sent, delays_ns, strict=True))
+    feed = tc.arbitrate(tc.Capture.of("a.rec", rec(records)))
+    assert (feed.report.messages, feed.report.restarts) == (5000, 0)
+    assert len(feed.routing.spans) < 10

@@ -32,9 +32,10 @@ OPENING = 2  # packets of each span give landmarks, whatever their numbers
 PER_DOUBLING = 8  # landmarks, at least, as a file's packets or a numbering's numbers double
 TICK_NS = SECOND_NS / 2  # and one for each file in about this long, to follow its clock by
 SYSTEM_EVENT = ord("S"), 12  # TotalView's type and length. Every channel sends these alike
-# Of each source: the row of its open span, plus 1; the time before which that must end; its latest
-# time; and its last landmark's number and receive time.
-_FOLLOWED = np.dtype([(n, "i8") for n in ("span", "until_ns", "latest_ns", "mark", "mark_recv")])
+# Of each source: the row of its open span, plus 1; the times between which that must lie; its
+# latest time; and its last landmark's number and receive time.
+_FIELDS = "span", "since_ns", "until_ns", "latest_ns", "mark", "mark_recv"
+_FOLLOWED = np.dtype([(name, "i8") for name in _FIELDS])
 _COUNTS = np.dtype([(name, "i8") for name in ("spans", "marks", "packets", "sources")])
 
 
@@ -53,27 +54,31 @@ class _Tally(NamedTuple):
 
 
 @inline
-def _continues(span: Any, until_ns: int, first: int, time_ns: int) -> bool:
+def _continues(span: Any, state: Any, first: int, time_ns: int) -> bool:
     """Whether a packet is plainly of a span's numbering."""
     timed = time_ns != NO_TIME  # a span without a time has NO_TIME, so this starts a new one
     if first < span["next"]:  # a copy, or one that was overtaken
-        near = first >= LOW and 2 * first > span["next"] and first >= span["first"]
-        return bool(near and (not timed or span["first_ns"] <= time_ns <= span["last_ns"]))
+        near = first >= LOW and 2 * first > span["next"]
+        return bool(
+            near and (not timed or state["since_ns"] <= time_ns <= span["last_ns"] < NO_TIME)
+        )
     earliest_ns = span["first_ns"] - JITTER_NS - span["step_back_ns"]
     near = first - span["next"] <= first // JUMP
-    return bool(near and (not timed or earliest_ns <= time_ns < until_ns))
+    return bool(near and (not timed or earliest_ns <= time_ns < state["until_ns"]))
 
 
 @inline
-def _open(span: Any, state: Any, doubts: Doubts, first: int, time_ns: int) -> None:
+def _open(span: Any, state: Any, doubts: Doubts, first: int, time_ns: int, role: int) -> None:
     span["first"] = span["last"] = span["next"] = first
     span["first_ns"] = span["last_ns"] = time_ns
     span["first_recv"] = span["last_recv"] = NO_TIME
     span["packets"] = span["timed"] = span["copies"] = span["step_back_ns"] = span["longest_ns"] = 0
     # A straggler's span must not run on into the newer packets around it.
     state["until_ns"] = state["latest_ns"] if time_ns < state["latest_ns"] else NEVER
-    for cut_ns in doubts.times_ns[_after(doubts.times_ns, time_ns) :][:1]:
-        state["until_ns"] = min(state["until_ns"], cut_ns)
+    cut = _after(doubts.times_ns, time_ns)
+    state["since_ns"] = time_ns if role & RESET else doubts.times_ns[cut - 1] if cut else 0
+    if cut < len(doubts.times_ns):
+        state["until_ns"] = min(state["until_ns"], doubts.times_ns[cut])
 
 
 @inline
@@ -88,6 +93,8 @@ def _after(ordered: np.ndarray, value: int) -> int:
 
 @inline
 def _extend(span: Any, first: int, count: int, time_ns: int, recv: int, at: int) -> None:
+    if first < span["first"] and count and (time_ns != NO_TIME) == (span["first_ns"] != NO_TIME):
+        span["first"], span["first_ns"] = first, time_ns
     if first >= span["next"]:
         if time_ns != NO_TIME:
             span["step_back_ns"] = max(span["step_back_ns"], span["last_ns"] - time_ns)
@@ -130,9 +137,9 @@ def _follow(h: Headers, p: tuple, doubts: Doubts, tally: _Tally) -> None:
         first, count, time_ns = h.first[k], h.count[k], h.time_ns[k]
         span = tally.spans[index(max(state["span"] - 1, 0))]
         broken = not state["span"] or role & RESET or span["role"] & IDLE
-        if broken or not _continues(span, state["until_ns"], first, time_ns):
+        if broken or not _continues(span, state, first, time_ns):
             span = tally.spans[counts["spans"]]
-            _open(span, state, doubts, first, time_ns)
+            _open(span, state, doubts, first, time_ns, role)
             span["source"], span["at"] = h.sender[k], offset + start[row]
             span["role"], span["empty"] = role, not count
             counts["sources"] += not state["span"]
