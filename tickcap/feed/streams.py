@@ -146,23 +146,25 @@ def _is_answer(track: Track, most: int) -> bool:
 def _host(answer: Track, lines: Sequence[Sequence[Track]]) -> Track | None:
     """Answers are to our own requests, so they are of the stream that lacks them at that time."""
 
+    sent_ns, resent, _ = points(answer.spans, answer.marks)
+
     def misfit(stream: Sequence[Track]) -> tuple[int, int, int]:
         """How many answers go against its numbers, lie beyond its ends, or miss its holes."""
         spans, asked = np.concatenate([track.spans for track in stream]), answer.spans
         times, numbers = points(spans, np.concatenate([track.marks for track in stream]))[:2]
-        after = np.searchsorted(times, asked["first_ns"])
+        after = np.searchsorted(times, sent_ns)
         low, high = np.r_[-1, numbers][after], np.r_[numbers, NO_TIME][after]
-        below, above = asked["first"] <= low, asked["first"] >= high
+        below, above = resent <= low, resent >= high
         unfit = np.where(low <= high, below | above, below & above)  # the second across a restart
         at_holes = np.isin(asked["first"], spans["next"]) | np.isin(asked["next"], spans["first"])
         beyond = (after == 0) | (after == len(times))
-        return unfit.sum() * answer.timed, beyond.sum() * answer.timed, (~at_holes).sum()
+        return unfit.sum(), beyond.sum(), (~at_holes).sum()
 
     near = [stream for stream in lines if any(_distance(answer, t) <= NEARBY for t in stream)]
     if not (best := min(near, key=misfit, default=None)):
         return None
     # What comes by multicast may be any firm's, or a thin channel: it must fit the holes exactly.
-    fits = 2 * misfit(best)[0] <= len(answer.spans) if answer.unicast else not any(misfit(best))
+    fits = 2 * misfit(best)[0] <= len(resent) if answer.unicast else not any(misfit(best))
     return best[0] if fits else None
 
 
