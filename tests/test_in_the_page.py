@@ -197,8 +197,10 @@ def test_every_box_marks_from_a_file_and_remembers(name, site, browser):
         if not low * 0.99 <= near <= high * 1.01:
             assert advice.replace("`", "") in answer(box, repr(sum(task["bands"][1][:2]) / 2))[1]
         assert answer(box, f"{(low + high) / 2:,} {task['unit']}")[0] == "right", task
+    page.wait_for_timeout(500)  # Chromium saves local storage in the background
     page.reload()
-    expect(page.locator(".task.number[data-outcome=right]")).to_have_count(wanted)
+    right = page.locator(".task.number[data-outcome=right]")
+    expect(right).to_have_count(wanted, timeout=PATIENCE_MS)
     if boxes:
         solved = page.locator("div.exercise.solved").count()
         assert solved and page.locator(".solved-so-far a").inner_text().startswith(f"{solved} of")
