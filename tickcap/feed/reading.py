@@ -17,6 +17,10 @@ from tickcap.wire.framing import Framing
 from tickcap.wire.packets import NO_TIME, Packets
 
 SMALLEST_CHUNK = 1 << 16  # bytes. Below it, the Python around each kernel is most of the work
+BATCHES_IN_HORIZON = 8  # of every reading, so that batches in flight are a small part of its bytes
+# Each route in a batch costs a fixed time, so a batch grows by one chunk for every so many routes,
+ROUTES_PER_CHUNK = 16
+MOST_CHUNKS = 4  # up to this many, so that a batch still fits the horizon
 
 
 class Route(NamedTuple):
@@ -115,24 +119,23 @@ def in_step(
     spans, captures, recorder = routing.spans, routing.survey.captures, routing.recorder
     behind_ns = np.array([stream.behind_ns for stream in routing.streams], np.int64)[routing.stream]
     delay_ns = spans["longest_ns"] - behind_ns
-    delay_ns -= np.array([clock.ahead_ns.min() for clock in routing.clocks], np.int64)[
-        routing.clock
-    ]
+    least_ns = np.array([clock.ahead_ns.min() for clock in routing.clocks], np.int64)
+    delay_ns -= least_ns[routing.clock]
     late = (routing.line == RETRANSMISSION) & (delay_ns > PATH_NS) & (spans["timed"] > 0)
-    ahead_ns = np.array([abs(clock.ahead_ns).max() for clock in routing.clocks], np.int64)[
-        routing.clock
-    ]
+    most_ns = np.array([abs(clock.ahead_ns).max() for clock in routing.clocks], np.int64)
+    ahead_ns = most_ns[routing.clock]
     far = abs(ahead_ns - ahead_ns[np.unique(recorder, return_index=True)[1]][recorder]) > PATH_NS
+    # One key for each reading: its recorder, then 0 as a rule, 1 if late, or 2 plus a far clock.
     reading = recorder << 32 | np.where(late, 1, far * (2 + routing.clock))
     of_file, readings = rows_by(spans["file"]), rows_by(reading)
-    share = max(horizon_bytes // 8 // max(len(readings), 2), SMALLEST_CHUNK)
+    share = max(horizon_bytes // BATCHES_IN_HORIZON // max(len(readings), 2), SMALLEST_CHUNK)
 
     def read(key: int, files: Iterable[int]) -> Iterator[Batch]:
         for file in files:
             rows, capture = of_file.get(file, np.empty(0, np.int64)), captures[file]
             ours = _Reading(routing, file, rows, reading[rows] == key)
-            # Each route in a batch costs a fixed time, so many take larger batches.
-            size = min(capture.chunk_bytes, share) * min(1 + len(ours.routes) // 16, 4)
+            chunks = min(1 + len(ours.routes) // ROUTES_PER_CHUNK, MOST_CHUNKS)
+            size = min(capture.chunk_bytes, share) * chunks
             yield from map(ours.batch, scan(replace(capture, chunk_bytes=size, checksums=False)))
 
     # Each entry is when a reading is due, a tie-break, how early it is read, and its next batch.
